@@ -1,0 +1,6 @@
+"""Embedding tables sharded by TorchRec, with mini-batch aware L2 in their fused update."""
+
+import lazy_loader
+
+# Lazy, so that reading a job does not wait for torch. The names are listed in __init__.pyi.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,1 @@
+"""From files to batches of encoded ids, with NumPy and Arrow alone."""

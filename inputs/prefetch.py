@@ -1,0 +1,23 @@
+"""Running a stage of the input pipeline ahead of its consumer."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+
+def ahead(work: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
+    """`map(work, items)` on a few threads, in order. Unlike `Executor.map` it holds only a few results."""
+    threads = min(4, len(os.sched_getaffinity(0)))
+    with ThreadPoolExecutor(threads, "dinrec-input") as pool:
+        pending: deque[Future[B]] = deque()
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

@@ -1,0 +1,1 @@
+"""The command line, local ranks and the torchx component."""

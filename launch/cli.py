@@ -1,0 +1,126 @@
+"""The `dinrec` command. Imports wait until a command needs them, so that help and mistakes answer at once."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dinrec import trainer
+from dinrec.inputs.errors import UserError
+from dinrec.trainer.process import describe, run_rank, show_log
+
+app = typer.Typer(
+    help="Train DIN and DPN click models on sharded embedding tables.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job's TOML file.")]
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
+Ranks = Annotated[int, typer.Option("--nproc", min=1, max=256, help="Ranks on this machine, usually one per GPU.")]
+Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting of the job.")]
+
+
+@app.command()
+def train(
+    job_file: JobFile,
+    out: Annotated[Path, typer.Option(metavar="RUN", help="The run folder. The same command again resumes.")],
+    ranks: Ranks = 1,
+    settings: Settings = None,
+) -> None:
+    """Train a job."""
+    from dinrec.inputs.prepare import prepare
+    from dinrec.trainer.job import parse_overrides
+    from dinrec.trainer.run import Run
+
+    job = trainer.load_job(job_file, parse_overrides(settings or []))
+    Run(out).check(job)
+    prepare(job)
+    _launch(partial(_call, "train", job, out), ranks)
+
+
+@app.command()
+def evaluate(
+    run: RunFolder,
+    data: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Labelled rows; the job's test rows if unset.")
+    ] = None,
+    ranks: Ranks = 1,
+) -> None:
+    """Print the metrics of a run's best checkpoint as JSON."""
+    _check_inputs(run, data)
+    _launch(partial(_call, "evaluate", run, data, show=True), ranks)
+
+
+@app.command()
+def predict(
+    run: RunFolder,
+    data: Annotated[str, typer.Argument(metavar="FILE", help="The rows to score.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A Parquet file for the column `score`.")],
+    ranks: Ranks = 1,
+) -> None:
+    """Score each row of a file, in order."""
+    _check_inputs(run, data)
+    _launch(partial(_call, "predict", run, data, out), ranks)
+
+
+@app.command()
+def demo(
+    out: Annotated[Path | None, typer.Option(help="Where the data and runs go; a new folder if unset.")] = None,
+) -> None:
+    """Train DIN and DPN on two ranks, on a generated click log."""
+    from dinrec.launch.demo import train_models, write_demo
+
+    _launch(partial(train_models, write_demo(out)), 2)
+
+
+@app.command()
+def doctor() -> None:
+    """Check the installed versions, the devices and a real step on two ranks."""
+    from dinrec.launch.doctor import examine
+
+    raise typer.Exit(examine())
+
+
+def main() -> None:
+    show_log()
+    try:
+        app()
+    except UserError as error:
+        message, code = describe(error)
+        print(message, file=sys.stderr)
+        sys.exit(code)
+
+
+def _check_inputs(run: Path, data: str | None) -> None:
+    from dinrec.inputs.files import find
+    from dinrec.trainer.run import Run
+
+    Run(run).job()
+    find([data] if data else [])
+
+
+def _launch(work: Callable[[], object], ranks: int) -> None:
+    from dinrec.trainer.stack import check_stack
+
+    check_stack()
+    from dinrec.launch.local import spawn
+    from dinrec.trainer.ranks import launcher_store
+
+    if ranks > 1:
+        raise typer.Exit(spawn(work, ranks))
+    run_rank(work, *launcher_store())
+
+
+def _call(function: str, *arguments: object, show: bool = False) -> None:
+    """By name, so that the process that only starts the ranks never loads TorchRec."""
+    result = getattr(trainer, function)(*arguments)
+    if show and os.environ.get("RANK", "0") == "0":
+        print(json.dumps(result, indent=2))

@@ -1,0 +1,56 @@
+"""The torchx component `dinrec.train`."""
+
+import torchx.components.dist
+from torchx import specs
+
+
+def train(
+    config: str,
+    out: str,
+    j: str = "1x1",
+    set: list[str] | None = None,
+    image: str = "dinrec:latest",
+    gpu: int = 0,
+    cpu: int = 2,
+    memMB: int = 8192,
+    env: dict[str, str] | None = None,
+    mounts: list[str] | None = None,
+    max_retries: int = 0,
+    rdzv_port: int = 29500,
+) -> specs.AppDef:
+    """Train a dinrec job under torchrun.
+
+    Args:
+        config: the job's TOML file, as every node sees it
+        out: the run folder, which every node must share
+        j: NODESxRANKS, with one rank per GPU
+        set: changes to the job, such as model.name=dpn,train.epochs=3
+        image: the container image, for schedulers that use one
+        gpu: GPUs per node
+        cpu: CPU cores per node
+        memMB: memory per node, in MB
+        env: environment variables, such as A=1,B=2
+        mounts: volumes, such as type=volume,src=runs,dst=/runs
+        max_retries: how often the scheduler starts a failed job again; it resumes from its last checkpoint
+        rdzv_port: the port on the first node where several nodes meet
+
+    Returns:
+        The job, for any scheduler.
+    """
+    return torchx.components.dist.ddp(
+        config,
+        "--out",
+        out,
+        *(f"--set={setting}" for setting in set or []),
+        m="dinrec.trainer",
+        name="dinrec",
+        j=j,
+        image=image,
+        gpu=gpu,
+        cpu=cpu,
+        memMB=memMB,
+        env=env,
+        mounts=mounts,
+        max_retries=max_retries,
+        rdzv_port=rdzv_port,
+    )

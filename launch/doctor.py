@@ -1,0 +1,45 @@
+"""`dinrec doctor`"""
+
+import logging
+import os
+import platform
+import shutil
+import tempfile
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+from dinrec import trainer
+from dinrec.launch.clicks import write_click_job
+from dinrec.trainer.stack import check_stack, installed
+
+
+def examine() -> int:
+    """Print what was checked, and return the exit code."""
+    versions = {"dinrec": version("dinrec"), "Python": platform.python_version(), **installed()}
+    print("versions:", ", ".join(f"{name} {number}" for name, number in versions.items()), flush=True)
+    check_stack()
+    import torch
+
+    from dinrec.launch.local import spawn
+
+    gpus = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
+    print(f"devices: {len(os.sched_getaffinity(0))} CPU cores, {', '.join(gpus) or 'no GPU'}")
+    print(
+        "compiler:",
+        shutil.which(os.environ.get("CXX", "g++")) or "none, so towers run uncompiled",
+        flush=True,
+    )
+    with tempfile.TemporaryDirectory(prefix="dinrec-") as folder:
+        code = spawn(partial(_step, write_click_job(Path(folder), users=64)), 2)
+    print(
+        "two ranks:",
+        "failed" if code else "ok; they trained sharded tables, saved a checkpoint and evaluated",
+    )
+    return code
+
+
+def _step(job_file: Path) -> None:
+    logging.getLogger("dinrec").setLevel(logging.WARNING)
+    job = trainer.load_job(job_file, {"train.max_steps": 2, "embeddings.sharding": "row_wise"})
+    trainer.train(job, job_file.parent / "run")

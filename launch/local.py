@@ -1,0 +1,35 @@
+"""Running work on this machine's ranks."""
+
+import os
+import tempfile
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+
+from dinrec.trainer.process import run_rank, show_log
+
+
+def spawn(work: Callable[[], object], ranks: int) -> int:
+    """Run `work`, which must pickle, on `ranks` new processes. Returns the exit code of the first that fails, or 0.
+
+    They meet in a file, so that two jobs on one machine have no port to fight over.
+    """
+    with tempfile.TemporaryDirectory(prefix="dinrec-") as folder:
+        try:
+            mp.spawn(_rank, (work, f"{folder}/store", ranks), ranks)  # type: ignore[attr-defined]
+        except mp.ProcessExitedException as error:  # type: ignore[attr-defined]
+            if error.signal_name:
+                raise RuntimeError(f"rank {error.error_index} was killed by {error.signal_name}") from None
+            return int(error.exit_code)
+    return 0
+
+
+def _rank(rank: int, work: Callable[[], object], store: str, ranks: int) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
+    show_log()
+    run_rank(work, dist.FileStore(store, ranks), rank, ranks)

@@ -1,0 +1,6 @@
+"""The maths, on plain tensors: Dice, the activation unit, DIN and DPN."""
+
+import lazy_loader
+
+# Lazy, so that reading a job does not wait for torch. The names are listed in __init__.pyi.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

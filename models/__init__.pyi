@@ -1,0 +1,12 @@
+from .attention import ActivationUnit as ActivationUnit
+from .config import ModelConfig as ModelConfig
+from .dice import Dice as Dice
+from .dice import share_statistics as share_statistics
+from .din import DIN as DIN
+from .din import Base as Base
+from .dpn import DPN as DPN
+from .inputs import History as History
+from .inputs import Inputs as Inputs
+from .inputs import Widths as Widths
+from .ops.jagged import Segments as Segments
+from .refiner import Refiner as Refiner

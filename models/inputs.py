@@ -1,0 +1,31 @@
+"""What a tower takes, for B samples."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class History(NamedTuple):
+    events: Tensor
+    """[P, D] the samples' events end to end, oldest first. Rows past the last offset are filler."""
+    offsets: Tensor
+    """[B + 1]"""
+    candidate: Tensor
+    """[B, D] the candidate, in the same fields as an event."""
+    refiner_events: Tensor | None = None
+    """[P, R] the same events from the refinement network's tables, for the history that DPN refines."""
+
+
+class Inputs(NamedTuple):
+    features: Tensor
+    """[B, F] the profile, the context and the candidate."""
+    histories: dict[str, History]
+    real: Tensor
+    """[B] false for filler samples, which enter no statistic."""
+
+
+class Widths(NamedTuple):
+    """F, and each history's D."""
+
+    features: int
+    histories: dict[str, int]

@@ -1,0 +1,37 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from dinrec.trainer.ranks import joined
+from jobs import write_job
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+# Tests run side by side, and several start ranks of their own.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def job_file(tmp_path_factory):
+    """A small job with every kind of feature. Tests must leave its files alone."""
+    return write_job(tmp_path_factory.mktemp("job"))
+
+
+@pytest.fixture
+def alone():
+    with joined() as ranks:
+        yield ranks

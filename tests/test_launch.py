@@ -1,0 +1,157 @@
+"""The commands, as real processes."""
+
+import json
+import re
+import shlex
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+import torch.distributed as dist
+import yaml
+
+from dinrec.trainer import load_job, train
+from jobs import changed, command, contents, rows, write_job
+
+SLOW_TO_IMPORT = "import sys, dinrec.launch.cli, dinrec.trainer.run; assert 'torch' not in sys.modules"
+
+
+def succeed(*words, **options):
+    done = command(*words, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def metrics(run):
+    return json.loads((run / "metrics.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def expected(job_file, tmp_path_factory):
+    return pytest.approx(train(load_job(job_file), tmp_path_factory.mktemp("one"))["test"], abs=2e-3)
+
+
+def test_two_jobs_at_once_then_evaluate_and_predict(job_file, tmp_path, expected):
+    runs = [tmp_path / "a", tmp_path / "b"]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda run: succeed("dinrec", "train", job_file, "--out", run, "--nproc", 2), runs))
+    assert [metrics(run)["test"] for run in runs] == [expected] * 2
+    assert json.loads(succeed("dinrec", "evaluate", runs[0], "--nproc", 2)) == expected
+    succeed("dinrec", "predict", runs[0], job_file.parent / "test.parquet", "--out", tmp_path / "scores.parquet")
+    assert pq.read_table(tmp_path / "scores.parquet").shape == (80, 1)
+
+
+def test_torchrun_shows_a_mistake_once(tmp_path):
+    job = write_job(tmp_path, train=changed(rows(3), label=[0, 1, 2]))
+    done = command(
+        "torchrun", "--standalone", "--nproc-per-node=2", "-m", "dinrec.trainer", job, "--out", tmp_path / "run"
+    )
+    assert done.returncode
+    assert done.stderr.count("column 'label', row 3") == 1
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("shape", ["1x2", "2x1"])
+def test_torchx_trains_locally(job_file, tmp_path, expected, shape):
+    component = [
+        "dinrec.train",
+        "--config",
+        job_file,
+        "--out",
+        tmp_path / "run",
+        "-j",
+        shape,
+        "--set",
+        "train.patience=7",
+    ]
+    succeed("torchx", "run", "-s", "local_cwd", *component, "--rdzv_port", free_port(), cwd=tmp_path)
+    assert metrics(tmp_path / "run")["test"] == expected
+    assert metrics(tmp_path / "run")["train"]["world_size"] == 2
+    assert load_job(tmp_path / "run/job.toml").train.patience == 7
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def dry_run(folder, *scheduler):
+    component = ["dinrec.train", "--config", "/jobs/my job.toml", "--out", "/runs/a", "-j", "2x4", "--gpu", 4]
+    done = command("torchx", "run", "--dryrun", "--workspace", "", "-s", *scheduler, *component, cwd=folder)
+    assert done.returncode == 0, done.stderr
+    return (done.stdout + done.stderr).split("=== SCHEDULER REQUEST ===")[1]
+
+
+def test_the_slurm_dry_run_is_a_valid_script(tmp_path):
+    script = re.search(r"#!/bin/bash.*", dry_run(tmp_path, "slurm"), re.DOTALL)[0]
+    assert command("bash", "-n", input=script).returncode == 0
+    assert script.count("-m dinrec.trainer") == len(re.findall(r"#SBATCH.*--gpus-per-\w+=4", script)) == 2
+
+
+def test_the_kubernetes_dry_run_is_a_valid_manifest(tmp_path):
+    tasks = yaml.safe_load(dry_run(tmp_path, "kubernetes", "-cfg", "queue=default"))["spec"]["tasks"]
+    assert len(tasks) == 2
+    for (container,) in (task["template"]["spec"]["containers"] for task in tasks):
+        assert shlex.split(container["command"][-1])[-5:] == [
+            "-m",
+            "dinrec.trainer",
+            "/jobs/my job.toml",
+            "--out",
+            "/runs/a",
+        ]
+        assert container["resources"]["limits"]["nvidia.com/gpu"] == "4"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train job.toml --out run --set train.epocs=1", "did you mean epochs"),
+        ("train job.toml --out run --set data.test=bad.parquet --nproc 2", "bad.parquet: column 'label', row 2"),
+        ("train job.toml --out run --set train.seed=1", "holds another job"),
+        ("train missing.toml --out run", "missing.toml: No such file"),
+        ("evaluate .", "not a run folder"),
+        ("predict run missing.parquet --out scores.parquet", "missing.parquet: no such file"),
+        ("evaluate run --data bad.parquet --nproc 2", "bad.parquet: column 'label', row 2"),
+    ],
+)
+def test_a_mistake_exits_2_with_one_message_and_leaves_the_run_alone(tmp_path, words, message):
+    train(load_job(write_job(tmp_path), {"train.max_steps": 1}), tmp_path / "run")
+    pq.write_table(changed(rows(2), label=[0, 3]), tmp_path / "bad.parquet")
+    before = contents(tmp_path)
+    done = command("dinrec", *words.split(), cwd=tmp_path)
+    assert (done.returncode, done.stderr.count(message), "Traceback" in done.stderr) == (2, 1, False)
+    assert contents(tmp_path) == before
+
+
+def fail_on_one_rank():
+    if dist.get_rank() == 1:
+        raise ZeroDivisionError("only here")
+    dist.barrier()
+
+
+def test_an_error_on_one_rank_ends_all_and_is_shown_once():
+    program = "import sys, test_launch; from dinrec.launch.local import spawn; sys.exit(spawn(test_launch.fail_on_one_rank, 3))"
+    done = command(sys.executable, "-c", program, cwd=Path(__file__).parent)
+    assert (done.returncode, done.stderr.count("Traceback"), done.stderr.count("ZeroDivisionError: only here")) == (
+        1,
+        1,
+        1,
+    )
+
+
+def test_reading_a_job_needs_no_torch():
+    assert command(sys.executable, "-c", SLOW_TO_IMPORT).returncode == 0
+
+
+def test_doctor():
+    assert "two ranks: ok" in succeed("dinrec", "doctor")
+
+
+def test_demo(tmp_path):
+    shown = succeed("dinrec", "demo", "--out", tmp_path)
+    auc = {name: metrics(tmp_path / name)["test"]["auc"] for name in ("base", "din", "dpn")}
+    assert all(f"{value:.4f}" in shown for value in auc.values())
+    assert min(auc["din"], auc["dpn"]) > auc["base"]

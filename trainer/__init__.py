@@ -1,0 +1,6 @@
+"""Train a job, then evaluate or score with the run that it leaves."""
+
+import lazy_loader
+
+# Lazy, so that reading a job does not wait for torch. The names are listed in __init__.pyi.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,146 @@
+"""A job: every section of its TOML file, checked."""
+
+import re
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+import tomli_w
+from pydantic import BaseModel, Field, ValidationError, model_validator
+
+from dinrec.embeddings.config import EmbeddingsConfig
+from dinrec.inputs.config import Schema, Section
+from dinrec.inputs.errors import UserError
+from dinrec.models.config import ModelConfig
+
+_PATHS = {"data": ("train", "valid", "test", "cache")}
+
+
+class TrainConfig(Section):
+    epochs: int = Field(10, ge=1)
+    """Passes over the training rows, at most."""
+    batch_size: int = Field(1024, ge=1)
+    """Samples in a step, over all ranks."""
+    lr: float = Field(1e-3, gt=0)
+    """Adam's learning rate for the tower."""
+    warmup_steps: int = Field(0, ge=0)
+    """Steps over which both learning rates rise from nothing."""
+    decay: Literal["none", "linear", "cosine"] = "none"
+    """How both learning rates fall to zero over all epochs."""
+    patience: int = Field(2, ge=1)
+    """Stop after this many validations without a better AUC."""
+    validate_every: int | None = Field(None, ge=1)
+    """Steps between validations; an epoch if unset."""
+    checkpoint_every: int = Field(10_000, ge=1)
+    """Steps between checkpoints. Each validation also leaves one."""
+    max_steps: int | None = Field(None, ge=1)
+    """Stop here, also in DPN's pre-training. The schedule ignores it, so a later start can go on."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Fixes the initial weights and every batch."""
+    compile: bool | None = None
+    """Compile the tower. If unset, only when the job is long enough to repay it."""
+    bf16: bool = True
+    """On GPUs, train the tower's matrix products in bfloat16."""
+
+
+class Job(Schema):
+    model: ModelConfig = ModelConfig()
+    embeddings: EmbeddingsConfig = EmbeddingsConfig()
+    train: TrainConfig = TrainConfig()
+
+    @property
+    def pattern_history(self) -> str:
+        return self.model.dpn.history or next(iter(self.histories))
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(self.model_dump(exclude_none=True))
+
+    @model_validator(mode="after")
+    def _pattern_history_exists(self) -> Self:
+        if self.pattern_history not in self.histories:
+            raise ValueError(f"model.dpn.history: {self.pattern_history!r} is not among {list(self.histories)}")
+        return self
+
+
+def load_job(path: str | PathLike[str], overrides: Mapping[str, Any] | None = None) -> Job:
+    """Read a job file. `overrides` maps dotted keys to values, such as `{"model.name": "dpn"}`."""
+    try:
+        settings = tomllib.loads(Path(path).read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+    for key, value in (overrides or {}).items():
+        *sections, name = key.split(".")
+        table = settings
+        for section in sections:
+            table = table.setdefault(section, {})
+            if not isinstance(table, dict):
+                raise UserError(f"{key}: {section} is a value, not a section")
+        table[name] = value
+    for section, keys in _PATHS.items():
+        if isinstance(table := settings.get(section, {}), dict):
+            table.update({key: _anchored(table[key], Path(path).parent) for key in keys if key in table})
+    try:
+        return Job.model_validate(settings)
+    except ValidationError as error:
+        raise UserError("\n".join(f"{path}: {_describe(problem)}" for problem in error.errors())) from error
+
+
+def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
+    """`KEY=VALUE` texts, where the value is TOML and a bare word is a string."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not (key and equals):
+            raise UserError(f"--set {assignment}: expected KEY=VALUE, such as train.epochs=3")
+        try:
+            overrides[key] = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            overrides[key] = text
+    return overrides
+
+
+def _anchored(value: Any, folder: Path) -> Any:
+    if isinstance(value, list):
+        return [_anchored(item, folder) for item in value]
+    if isinstance(value, PathLike) or (isinstance(value, str) and not re.match(r"\w+(://|::)", value)):
+        return str(folder.resolve() / Path(value).expanduser())
+    return value
+
+
+def _describe(problem: Mapping[str, Any]) -> str:
+    place = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        *parents, key = problem["loc"]
+        known = list(_section_at(parents).model_fields)
+        elsewhere = [dotted for dotted in _dotted_keys(Job) if dotted.endswith(f".{key}")]
+        nearest = get_close_matches(key, known, 1, 0.7) or elsewhere or get_close_matches(key, known, 1, 0)
+        return f"{place}: unknown key; did you mean {' or '.join(nearest)}?"
+    if problem["type"] == "missing":
+        return f"{place}: this is required"
+    if problem["type"] == "value_error":
+        return f"{place}: {problem['ctx']['error']}".removeprefix(": ")
+    return f"{place}: {problem['msg'][0].lower()}{problem['msg'][1:]}, found {problem['input']!r}"
+
+
+def _section_at(keys: Iterable[str]) -> type[BaseModel]:
+    section: type[BaseModel] = Job
+    for key in (remaining := iter(keys)):
+        annotation = section.model_fields[key].annotation
+        if str in get_args(annotation):
+            next(remaining)  # a name that the user chose
+        section = next(kind for kind in (annotation, *get_args(annotation)) if _is_section(kind))  # type: ignore[assignment]
+    return section
+
+
+def _dotted_keys(section: type[BaseModel]) -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield name
+        if field.annotation and _is_section(field.annotation):
+            yield from (f"{name}.{key}" for key in _dotted_keys(field.annotation))
+
+
+def _is_section(kind: object) -> bool:
+    return isinstance(kind, type) and issubclass(kind, BaseModel)

@@ -1,0 +1,127 @@
+"""A job's tables and tower, and the way from encoded samples to the tower's inputs."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from dinrec.embeddings.plan import Table
+from dinrec.embeddings.request import Request, upload
+from dinrec.embeddings.tables import Tables
+from dinrec.inputs.encoding import Encoding
+from dinrec.inputs.samples import Lists, Samples, offsets_of, ranges
+from dinrec.models.dice import share_statistics
+from dinrec.models.din import DIN, Base
+from dinrec.models.dpn import DPN
+from dinrec.models.inputs import History, Inputs, Widths
+from dinrec.trainer.job import Job
+
+TOWERS: dict[str, Callable[..., nn.Module]] = {"base": Base, "din": DIN, "dpn": DPN}
+
+
+class Batch(NamedTuple):
+    """One rank's samples, on the device."""
+
+    request: Request
+    refiner_request: Request | None
+    numbers: Tensor
+    offsets: dict[str, Tensor]
+    """[B + 1] for each history."""
+    shared: dict[str, Tensor]
+    """[P] the looked-up event at each position, for histories that several candidates point at."""
+
+
+class Model:
+    """Tables are sharded and the tower is replicated. Both start the same on any number of ranks."""
+
+    def __init__(self, job: Job, encoding: Encoding, device: torch.device) -> None:
+        self.job, self.device = job, device
+        dim = job.model.dim
+        widths = Widths(
+            dim * len(job.named("id", "bag")) + 2 * len(job.named("number")),
+            {name: dim * len(job.fields(name)) for name in job.histories},
+        )
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(job.train.seed)
+            self.tower = TOWERS[job.model.name](job.model, widths).to(device)
+            tables = {name: _table(job, encoding, name) for name in job.named("id", "bag")}
+            self.tables = Tables(tables, dim, job.embeddings, device)
+            self.refiner_tables = None
+            if job.model.refines:
+                tables = {name: tables[name] for name in job.fields(job.pattern_history)}
+                self.refiner_tables = Tables(tables, job.model.dpn.refiner_dim, job.embeddings, device)
+        assert dist.group.WORLD is not None
+        share_statistics(self.tower, dist.group.WORLD)
+
+    def all_tables(self) -> dict[str, Tables]:
+        return {"tables": self.tables} | ({"refiner_tables": self.refiner_tables} if self.refiner_tables else {})
+
+    def state(self) -> dict[str, Any]:
+        """Everything that scoring needs, sharing the live memory."""
+        return {"tower": self.tower.state_dict()} | {name: t.weights() for name, t in self.all_tables().items()}
+
+    def is_finite(self) -> bool:
+        """Whether this rank's weights are free of NaNs and infinities."""
+        shards = [s.tensor for t in self.all_tables().values() for w in t.weights().values() for s in w.local_shards()]
+        return all(tensor.sum().isfinite() for tensor in (*self.tower.state_dict().values(), *shards))
+
+    def load(self, samples: Samples, stride: int) -> Batch:
+        """Pack and upload the samples; safe in any thread. `stride` is the most samples that any rank has."""
+        ids = {name: [ids for ids, _ in samples.lookups(name)] for name in samples.ids}
+        offsets, shared = {}, {}
+        for name, history in samples.histories.items():
+            lengths = history.lengths
+            if samples.owner is not None:
+                lengths = lengths[samples.owner]
+                shared[name] = upload(ranges(history.offsets[samples.owner], lengths), self.device)
+            offsets[name] = upload(offsets_of(lengths), self.device)
+        return Batch(
+            self.tables.request(ids, samples.bags, stride),
+            self.refiner_tables and self.refiner_request(samples.histories[self.job.pattern_history]),
+            upload(np.ascontiguousarray(samples.numbers), self.device),
+            offsets,
+            shared,
+        )
+
+    def send(self, batch: Batch) -> Callable[[], Inputs]:
+        """Start the exchange of ids. The call returned looks them up and lays the vectors out for the tower."""
+        lookup = self.tables.send(batch.request)
+        refiner_lookup = batch.refiner_request and self.send_to_refiner(batch.refiner_request)
+
+        def receive() -> Inputs:
+            job, count, vectors = self.job, len(batch.numbers), lookup()
+            # A feature's arrays come back in the order of `Samples.lookups`: the candidates, then each history.
+            pieces = {name: iter(arrays) for name, arrays in vectors.sequences.items()}
+            single = {name: next(arrays) for name, arrays in pieces.items()}
+            histories = {}
+            for name in job.histories:
+                events = [torch.cat([next(pieces[field]) for field in job.fields(name)], 1)]
+                if refiner_lookup and name == job.pattern_history:
+                    with torch.no_grad():
+                        events.append(refiner_lookup())
+                if name in batch.shared:
+                    events = [e.index_select(0, batch.shared[name]) for e in events]
+                candidate = torch.cat([single[field] for field in job.fields(name)], 1)
+                histories[name] = History(events[0], batch.offsets[name], candidate, *events[1:])
+            features = torch.cat([*single.values(), *(bag[:count] for bag in vectors.bags.values()), batch.numbers], 1)
+            return Inputs(features, histories, torch.ones(count, dtype=torch.bool, device=self.device))
+
+        return receive
+
+    def refiner_request(self, events: Lists) -> Request:
+        assert self.refiner_tables
+        return self.refiner_tables.request({name: [ids] for name, ids in events.values.items()}, {}, 0)
+
+    def send_to_refiner(self, request: Request) -> Callable[[], Tensor]:
+        """Like `send`, for the [P, R] events that the refinement network sees."""
+        assert self.refiner_tables
+        lookup = self.refiner_tables.send(request)
+        return lambda: torch.cat([vectors for (vectors,) in lookup().sequences.values()], 1)
+
+
+def _table(job: Job, encoding: Encoding, feature: str) -> Table:
+    in_histories = sum(h.max_length / 2 for name, h in job.histories.items() if feature in job.fields(name))
+    return Table(encoding.vocabularies[feature].counts, job.features[feature].kind == "bag", 1 + in_histories)

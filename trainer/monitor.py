@@ -1,0 +1,60 @@
+"""Showing a run's progress: a bar on a terminal, plain lines elsewhere, and TensorBoard."""
+
+import logging
+import time
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from torch.utils.tensorboard import SummaryWriter
+
+from dinrec.trainer.metrics import Metrics
+
+log = logging.getLogger("dinrec")
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Monitor:
+    """Only rank 0 has one."""
+
+    def __init__(self, folder: Path) -> None:
+        self._board = SummaryWriter(str(folder))
+        console = Console(stderr=True)
+        columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+        self._bar = Progress(
+            *columns,
+            TextColumn("{task.fields[figures]}"),
+            console=console,
+            transient=True,
+            refresh_per_second=2,
+            disable=not console.is_terminal,
+        )
+        self._task = self._bar.add_task("", figures="")
+        self._last_line = time.monotonic()
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+        self._board.close()
+
+    def steps(self, stage: str, step: int, steps: int, loss: float, samples_per_second: float) -> None:
+        self._board.add_scalar(f"{stage}/loss", loss, step)
+        self._board.add_scalar(f"{stage}/samples_per_second", samples_per_second, step)
+        figures = f"loss {loss:.4f}, {samples_per_second:,.0f} samples/s"
+        self._bar.update(self._task, description=stage, completed=step, total=steps, figures=figures)
+        if self._bar.disable and (step == steps or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES):
+            log.info("%s step %d/%d: %s", stage, step, steps, figures)
+            self._last_line = time.monotonic()
+
+    def metrics(self, split: str, step: int, metrics: Metrics) -> None:
+        known = {name: value for name, value in metrics.items() if value is not None}
+        for name, value in known.items():
+            self._board.add_scalar(f"{split}/{name}", value, step)
+        shown = [f"{name} {known[name]:.4f}" for name in ("auc", "gauc", "logloss", "calibration") if name in known]
+        log.info("%s at step %d: %s, %.1f%% unseen ids", split, step, ", ".join(shown), 100 * known["unseen_share"])

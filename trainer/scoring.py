@@ -1,0 +1,119 @@
+"""Scoring rows with a model, for validation and for a finished run."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from os import PathLike, fspath
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from dinrec.inputs.encoding import Encoding
+from dinrec.inputs.errors import UserError
+from dinrec.inputs.files import find
+from dinrec.inputs.parsing import parse_files
+from dinrec.inputs.prefetch import ahead
+from dinrec.inputs.samples import Array, Samples
+from dinrec.inputs.scores import writing_scores
+from dinrec.trainer.checkpoints import Checkpoints
+from dinrec.trainer.metrics import Metrics, measure, probability
+from dinrec.trainer.model import Batch, Model
+from dinrec.trainer.ranks import Ranks, joined
+from dinrec.trainer.run import Run
+from dinrec.trainer.speed import reuse_freed_memory
+
+Data = str | PathLike[str] | Sequence[str | PathLike[str]]
+
+# Per rank: small enough for a CPU's cache, and large enough to fill a GPU.
+_EVENTS_PER_BATCH = {"cpu": 32_768, "cuda": 1_048_576}
+
+
+class Scorer:
+    """Every rank passes the same chunks and scores its share of them, in float32."""
+
+    def __init__(self, model: Model, encoding: Encoding, ranks: Ranks) -> None:
+        self.model, self.encoding, self.ranks = model, encoding, ranks
+
+    def read(self, patterns: Sequence[str], *, labelled: bool) -> Iterator[Samples]:
+        return ahead(self.encoding.encode, parse_files(find(patterns), self.model.job, labelled=labelled))
+
+    def logits(self, chunk: Samples) -> Array:
+        def load(rows: Array) -> tuple[Batch, int]:
+            mine = chunk.take(rows[share.of(len(rows))]).sharing_histories()
+            return self.model.load(mine, share.most(len(rows))), len(rows)
+
+        share, tower = self.ranks.share, self.model.tower
+        events = len(chunk) + sum(int(history.offsets[-1]) for history in chunk.histories.values())
+        batches = -(-events // (_EVENTS_PER_BATCH[self.ranks.device.type] * share.ranks))
+        logits, training = [], tower.training
+        tower.eval()
+        with torch.no_grad():
+            for batch, rows in ahead(load, np.array_split(np.arange(len(chunk)), max(1, min(batches, len(chunk))))):
+                logits.append(self.ranks.join_shares(tower(self.model.send(batch)()), rows))
+        tower.train(training)
+        joined_logits = torch.cat(logits).numpy()
+        if not np.isfinite(joined_logits).all():
+            raise FloatingPointError("a score is not finite")
+        return joined_logits
+
+    def measure(self, chunks: Iterable[Samples]) -> Metrics:
+        columns, unseen = [], np.zeros(2, np.int64)
+        for chunk in chunks:
+            logits = self.logits(chunk)
+            if self.ranks.leads:
+                columns.append((logits, chunk.label, chunk.weight, chunk.group))
+                unseen += self.encoding.unseen(chunk)
+
+        def on_leader() -> Metrics:
+            if not any(weight.any() for _, _, weight, _ in columns):
+                raise UserError("there are no rows to evaluate, or only rows of weight 0")
+            logit, label, weight, group = map(np.concatenate, zip(*columns, strict=True))
+            metrics = measure(logit, label, weight, group if self.model.job.data.group else None)
+            return metrics | {"unseen_share": float(unseen[0] / max(unseen[1], 1))}
+
+        return self.ranks.from_leader(on_leader)
+
+
+def evaluate(run: str | PathLike[str], data: Data | None = None) -> Metrics:
+    """The metrics of a run's best checkpoint on `data`; by default on the job's test rows, or else its valid rows."""
+    config = Run(run).job().data
+    patterns = _patterns(data) if data else config.test or config.valid
+    if not patterns:
+        raise UserError(f"{run}: the job has neither data.test nor data.valid; name a file with --data")
+    with _opened(Run(run)) as scorer:
+        return scorer.measure(scorer.read(patterns, labelled=True))
+
+
+def predict(run: str | PathLike[str], data: Data, out: str | PathLike[str]) -> None:
+    """Write a Parquet file whose column `score` has the click probability of each row of `data`, in order."""
+    patterns = _patterns(data)
+    with _opened(Run(run)) as scorer:
+        scores = (probability(scorer.logits(chunk)) for chunk in scorer.read(patterns, labelled=False))
+        if not scorer.ranks.leads:
+            for _ in scores:
+                pass
+            return
+        with writing_scores(Path(out), find(patterns)) as write:
+            for score in scores:
+                write(pa.table({"score": score}))
+
+
+@contextmanager
+def _opened(run: Run) -> Iterator[Scorer]:
+    job = run.job()
+    # Scoring needs no optimizer state, and any plan will do.
+    job = job.model_copy(
+        update={"embeddings": job.embeddings.model_copy(update={"optimizer": "sgd", "sharding": "auto"})}
+    )
+    with joined() as ranks:
+        checkpoints, encoding = Checkpoints(run.checkpoints, ranks), run.encoding(job)
+        best = checkpoints.best()
+        model = Model(job, encoding, ranks.device)
+        checkpoints.load(best, model.state())
+        reuse_freed_memory()
+        yield Scorer(model, encoding, ranks)
+
+
+def _patterns(data: Data) -> list[str]:
+    return [fspath(data)] if isinstance(data, str | PathLike) else list(map(fspath, data))

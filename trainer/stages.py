@@ -1,0 +1,97 @@
+"""What is trained, on which batches and with which loss: DPN's pre-training, and the clicks."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dinrec.embeddings.request import upload
+from dinrec.embeddings.tables import Tables
+from dinrec.inputs.loader import Loader
+from dinrec.models.dpn import DPN
+from dinrec.models.inputs import Inputs
+from dinrec.trainer.model import Model
+
+
+class Loaded(NamedTuple):
+    """One rank's part of a step."""
+
+    send: Callable[[], Callable[[], Any]]
+    """Starts the exchange of ids, and returns the call that gives the loss its inputs."""
+    targets: tuple[Tensor, ...]
+
+
+class Stage(ABC):
+    name: str
+    tables: Tables
+    parameters: dict[str, nn.Parameter]
+    steps: int
+    """The length of the schedule."""
+    events_per_sample: float
+
+    def __init__(self, model: Model, loader: Loader) -> None:
+        self.model, self.loader = model, loader
+
+    @abstractmethod
+    def load(self, step: int) -> Loaded:
+        """Read and upload a batch; safe in any thread."""
+
+    @abstractmethod
+    def loss(self, inputs: Any, *targets: Tensor) -> Tensor:
+        """This rank's term of the global batch's mean loss."""
+
+
+class Clicks(Stage):
+    name = "train"
+
+    def __init__(self, model: Model, loader: Loader) -> None:
+        super().__init__(model, loader)
+        self.tables, self.steps = model.tables, model.job.train.epochs * loader.steps_per_epoch
+        self.parameters = {name: p for name, p in model.tower.named_parameters() if not name.startswith("refiner.")}
+        store = loader.data.splits["train"]
+        self.events_per_sample = 1 + sum(h.offsets[-1] for h in store.samples.histories.values()) / len(store)
+
+    def load(self, step: int) -> Loaded:
+        samples, total = self.loader.batch(step)
+        batch = self.model.load(samples, self.loader.share.most(total))
+        targets = tuple(upload(array, self.model.device) for array in (samples.label, samples.weight))
+        return Loaded(lambda: self.model.send(batch), targets)
+
+    def loss(self, inputs: Inputs, *targets: Tensor) -> Tensor:
+        label, weight = targets
+        return F.binary_cross_entropy_with_logits(self.model.tower(inputs), label, weight, reduction="sum")
+
+
+class Pretraining(Stage):
+    name = "pretrain"
+
+    def __init__(self, model: Model, loader: Loader) -> None:
+        super().__init__(model, loader)
+        assert isinstance(model.tower, DPN)
+        assert model.tower.refiner
+        assert model.refiner_tables
+        self.tables, self.refiner, self.options = (
+            model.refiner_tables,
+            model.tower.refiner,
+            model.job.model.dpn,
+        )
+        self.steps = math.ceil(self.options.pretrain_epochs * loader.steps_per_epoch)
+        self.parameters, self.events_per_sample = dict(self.refiner.named_parameters()), self.options.window
+
+    def load(self, step: int) -> Loaded:
+        windows = self.loader.windows(step, self.model.job.pattern_history, self.options.window, self.options.keep)
+        request = self.model.refiner_request(windows.events)
+        weights = (windows.wanted / max(windows.total, 1)).astype("float32").ravel()
+        return Loaded(lambda: self.model.send_to_refiner(request), (upload(weights, self.model.device),))
+
+    def loss(self, inputs: Tensor, *targets: Tensor) -> Tensor:
+        events, weights = (x.unflatten(0, (-1, self.options.window)) for x in (inputs, *targets))
+        return self.refiner.loss(events, weights).sum()
+
+
+def stages_of(model: Model, loader: Loader) -> list[Stage]:
+    kinds = (Pretraining, Clicks) if model.job.model.refines else (Clicks,)
+    return [kind(model, loader) for kind in kinds]

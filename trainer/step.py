@@ -1,0 +1,82 @@
+"""The training step: lookup, tower, loss, and the update of tower and tables."""
+
+import math
+from collections.abc import Iterator
+from itertools import chain, pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dinrec.inputs.prefetch import ahead
+from dinrec.trainer.job import TrainConfig
+from dinrec.trainer.speed import compiled_if_worthwhile
+from dinrec.trainer.stages import Stage
+
+
+def schedule(config: TrainConfig, step: int, steps: int) -> float:
+    """The factor on both learning rates at `step`, counted from 0, of `steps`."""
+    done = step / steps
+    decay = {"none": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.decay]
+    return min(1, (step + 1) / max(config.warmup_steps, 1)) * decay
+
+
+class Stepper:
+    """Trains one stage. Every rank must take the same steps."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+        job, self.device = stage.model.job, stage.model.device
+        self.config, self.ranks = job.train, dist.get_world_size()
+        self.stop = min(stage.steps, job.train.max_steps or stage.steps)
+        stage.tables.regularise(job.embeddings.strength(job.train.batch_size))
+        self._parameters = list(stage.parameters.values())
+        self._lr = torch.tensor(job.train.lr, device=self.device)
+        self._adam = torch.optim.Adam(self._parameters, self._lr, fused=True, capturable=self.device.type == "cuda")
+        for p in self._parameters:  # Adam would wait for its first step, but a checkpoint needs a place to load into.
+            moments = {name: torch.zeros_like(p) for name in ("exp_avg", "exp_avg_sq")}
+            self._adam.state[p] = {"step": torch.zeros((), device=self.device), **moments}
+        self._loss = compiled_if_worthwhile(stage, self.stop)
+
+    def state(self) -> dict[str, Any]:
+        """Both optimizers' state, sharing the live memory."""
+        adam = {name: self._adam.state[p] for name, p in self.stage.parameters.items()}
+        return {"tower": adam, "tables": self.stage.tables.optimizer_state()}
+
+    def run(self, start: int, stop: int) -> Iterator[Tensor]:
+        """Take these steps, and yield each one's global loss without waiting for the device.
+
+        Threads load the coming batches, and the next batch's ids travel while this one is computed.
+        """
+        self.stage.model.tower.train()
+        sent = ((loaded.send(), loaded.targets) for loaded in ahead(self.stage.load, range(start, stop)))
+        for step, (current, _) in enumerate(pairwise(chain(sent, [None])), start):
+            assert current
+            receive, targets = current
+            factor = schedule(self.config, step, self.stage.steps)
+            self._lr.fill_(self.config.lr * factor)
+            self.stage.tables.schedule(step, factor)
+            yield self.update(receive(), *targets)
+
+    def update(self, inputs: Any, *targets: Tensor) -> Tensor:
+        """Update the tower, and backpropagate into `inputs`, which updates the tables that they came from."""
+        bf16 = self.config.bf16 and self.device.type == "cuda"
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=bf16, cache_enabled=False):
+            # TorchRec averages the tables' gradients over the ranks, so the tower's are averaged too.
+            loss = self._loss(inputs, *targets) * self.ranks
+        self._adam.zero_grad()
+        loss.backward()
+        loss = loss.detach()
+        if self.ranks > 1:
+            _average([loss, *(p.grad for p in self._parameters if p.grad is not None)])
+        self._adam.step()
+        return loss
+
+
+def _average(tensors: list[Tensor]) -> None:
+    """Over all ranks, in place. The tower is small enough for one message."""
+    flat = torch.cat([tensor.flatten() for tensor in tensors]) / dist.get_world_size()
+    dist.all_reduce(flat)
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    torch._foreach_copy_(tensors, [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)])
