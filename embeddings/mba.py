@@ -54,10 +54,8 @@ class _Hook:
 
     def pooled(self, features: KeyedJaggedTensor, *args: Any, **kwargs: Any) -> Tensor:
         """A bag's gradient goes to all its ids, so the term goes in through extra bags of one id each."""
-        vectors: Tensor
         if not torch.is_grad_enabled():
-            vectors = self.lookup(features, *args, **kwargs)
-            return vectors
+            return self.lookup(features, *args, **kwargs)
         if features.variable_stride_per_key():
             raise ValueError("MBA needs the same batch size for every pooled feature")
         vectors, bags = self.lookup(with_single_bags(features, keep=True)), features.stride()

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torchrec.distributed.comm import get_local_size
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.sharding_plan import (
     column_wise,
@@ -19,6 +20,9 @@ from torchrec.distributed.types import ShardingPlan
 
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.samples import Array
+
+_RESERVED = 0.15
+"""The share of memory that the planner leaves to the tower and the activations."""
 
 
 class Table(NamedTuple):
@@ -41,21 +45,18 @@ def plan_shards(
 ) -> ShardingPlan:
     """A plan in which every table has the fused kernel: MBA would never see a data-parallel one."""
     if sharding == "auto" and dist.get_world_size() > 1:
-        plan = _ask_planner(collections, list(sharders.values()), tables, device)
-    else:
-        plan = _as_told(collections, sharders, tables, sharding, dim, device)
-    if device.type == "cuda":
-        _fold_onto_gpus(plan, torch.cuda.device_count())
-    return plan
+        return fold_onto_gpus(_ask_planner(collections, list(sharders.values()), tables, device), device)
+    return fold_onto_gpus(_as_told(collections, sharders, tables, sharding, dim, device), device)
 
 
-def _fold_onto_gpus(plan: ShardingPlan, gpus: int) -> None:
+def fold_onto_gpus(plan: ShardingPlan, device: torch.device) -> ShardingPlan:
     """TorchRec assumes a GPU for each rank. Where there are fewer, ranks take them in turn."""
-    for module in plan.plan.values():
-        for table in module.values():
+    if device.type == "cuda":
+        for table in (table for module in plan.plan.values() for table in module.values()):
             for shard in table.sharding_spec.shards:
-                rank, gpu = shard.placement.rank(), shard.placement.device().index
-                shard.placement = type(shard.placement)(f"rank:{rank}/cuda:{gpu % gpus}")
+                gpu = shard.placement.device().index % torch.cuda.device_count()
+                shard.placement = type(shard.placement)(f"rank:{shard.placement.rank()}/cuda:{gpu}")
+    return plan
 
 
 def _as_told(
@@ -90,15 +91,12 @@ def _as_told(
 
 
 def _placement(sharding: str, ranks: Sequence[int], dim: int) -> Callable[..., Any]:
-    placement: Callable[..., Any]
     if sharding == "row_wise":
-        placement = row_wise(compute_kernel="fused")
-    elif sharding == "column_wise":
+        return row_wise(compute_kernel="fused")
+    if sharding == "column_wise":
         shards = max(n for n in range(1, len(ranks) + 1) if dim % (4 * n) == 0)
-        placement = column_wise(ranks=sorted(ranks[:shards]), compute_kernel="fused")
-    else:
-        placement = table_wise(rank=ranks[0], compute_kernel="fused")
-    return placement
+        return column_wise(ranks=sorted(ranks[:shards]), compute_kernel="fused")
+    return table_wise(rank=ranks[0], compute_kernel="fused")
 
 
 def _ask_planner(
@@ -116,6 +114,7 @@ def _ask_planner(
             )
             for name, table in tables.items()
         },
+        storage_reservation=FixedPercentageStorageReservation(_RESERVED),
         stats=[],
         debug=False,
     )

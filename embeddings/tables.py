@@ -18,9 +18,9 @@ from dinrec.embeddings.config import EmbeddingsConfig
 from dinrec.embeddings.kernels import local_kernels, local_shards, pool_single_ids
 from dinrec.embeddings.mba import attach_mba
 from dinrec.embeddings.plan import Table, plan_shards
-from dinrec.embeddings.request import Request, pack
+from dinrec.embeddings.request import Fields, Request, pack
 from dinrec.inputs.errors import UserError
-from dinrec.inputs.samples import Array, Lists
+from dinrec.inputs.samples import Lists
 
 _OPTIMIZERS = {
     "sgd": EmbOptimType.EXACT_SGD,
@@ -32,10 +32,10 @@ _INIT_BLOCK = 16_384
 
 
 class Vectors(NamedTuple):
-    sequences: dict[str, tuple[Tensor, ...]]
-    """For each feature, [n, dim] for each array of n ids that it was asked for."""
-    bags: dict[str, Tensor]
-    """[stride, dim] sums."""
+    groups: list[Tensor]
+    """[n, features * dim] for each `Fields` of n ids."""
+    bags: list[Tensor]
+    """[stride, dim] sums, for each bag."""
 
 
 class Tables:
@@ -96,41 +96,34 @@ class Tables:
             # Adam's bias correction counts forward passes, which would include those of evaluation.
             kernel.emb_module.iter_cpu.fill_(step)
 
-    def request(self, ids: dict[str, list[Array]], bags: dict[str, Lists], stride: int) -> Request:
+    def request(self, groups: list[Fields], bags: dict[str, Lists], stride: int) -> Request:
         """Pack rows of every table. `stride` is the largest number of samples on any rank."""
-        return pack(ids, bags, stride, self._keys, self.device)
+        return pack(groups, bags, stride, self._keys, self.device)
 
     def send(self, request: Request) -> Callable[[], Vectors]:
         """Start sending the ids to their owners. The call returned looks them up, with the weights of that time."""
-        sequences = self._send("sequence", request.sequences)
-        bags = None if request.bags is None else self._send("pooled", request.bags)
+        ids, bags = request.sequences, request.bags
+        # One rank has nothing to exchange, so it skips TorchRec's per-step Python.
+        sequences = None if self._alone else self._exchange("sequence", ids)
+        pooled = None if bags is None else self._exchange("pooled", bags)
 
         def receive() -> Vectors:
-            found = sequences() | (bags() if bags else {})
-            vectors = {feature: found[key] for feature, key in self._keys.items()}
-            for feature, index in request.inverse.items():
-                vectors[feature] = vectors[feature].index_select(0, index)
-            return Vectors({name: vectors.pop(name).split(sizes) for name, sizes in request.pieces.items()}, vectors)
+            if sequences is None:
+                (kernel,) = self._sequence_kernels
+                vectors = kernel(ids)
+            else:
+                found = sequences()
+                vectors = torch.cat([found[key].values() for key in ids.keys()])  # noqa: SIM118
+            sums = pooled().to_dict() if pooled else {}
+            return Vectors(_arranged(vectors, request), [sums[key] for key in self._keys.values() if key in sums])
 
         return receive
 
-    def _send(self, kind: str, ids: Any) -> Callable[[], dict[str, Tensor]]:
+    def _exchange(self, kind: str, ids: Any) -> Callable[[], Any]:
         collection = self._collections[kind]
-        if self._alone and kind == "sequence":
-            # One rank has nothing to exchange, so it skips TorchRec's per-step Python.
-            (kernel,) = self._sequence_kernels
-            return lambda: dict(zip(ids.keys(), kernel(ids).split(ids.length_per_key()), strict=True))
         context = collection.create_context()
         arriving = collection.input_dist(context, ids).wait()
-
-        def receive() -> dict[str, Tensor]:
-            found = collection.compute_and_output_dist(context, arriving.wait()).wait()
-            vectors: dict[str, Tensor] = (
-                found.to_dict() if kind == "pooled" else {key: jagged.values() for key, jagged in found.items()}
-            )
-            return vectors
-
-        return receive
+        return lambda: collection.compute_and_output_dist(context, arriving.wait()).wait()
 
     def weights(self) -> dict[str, Any]:
         """Sharded tensors that share the live memory, named `table0`, `table1` and so on."""
@@ -148,6 +141,18 @@ class Tables:
             feature: {"sharding": shards[key].sharding_type, "ranks": list(shards[key].ranks)}
             for feature, key in self._keys.items()
         }
+
+
+def _arranged(vectors: Tensor, request: Request) -> list[Tensor]:
+    """The vectors of `request.sequences`, laid out as its groups."""
+    if request.places is not None:
+        return [
+            vectors.index_select(0, places).view(length, len(keys) * vectors.shape[1])
+            for places, (keys, length) in zip(request.places, request.groups, strict=True)
+        ]
+    order = [(key, i) for key in request.sequences.keys() for i, (keys, _) in enumerate(request.groups) if key in keys]  # noqa: SIM118
+    pieces = dict(zip(order, vectors.split([request.groups[i][1] for _, i in order]), strict=True))
+    return [torch.cat([pieces[key, i] for key in keys], 1) for i, (keys, _) in enumerate(request.groups)]
 
 
 def _collections(tables: dict[str, Table], dim: int) -> nn.ModuleDict:

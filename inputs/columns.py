@@ -75,7 +75,7 @@ def _as_ids(chunk: Chunk, column: str, values: pa.Array, lengths: Array | None) 
                 row,
             )
         return pa.array(np.nan_to_num(floats).astype(np.int64), mask=missing)
-    if not isinstance(values, pa.BinaryArray | pa.LargeBinaryArray | pa.FixedSizeBinaryArray):
+    if not (pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind)):
         values = values.cast(pa.large_string())
     return values.cast(pa.large_binary())
 

@@ -28,6 +28,15 @@ class Share(NamedTuple):
         return slice(self.rank * self.most(rows), (self.rank + 1) * self.most(rows))
 
 
+class Batch(NamedTuple):
+    samples: Samples
+    """This rank's, with weights that sum to 1 over all ranks."""
+    total: int
+    """The number of samples on all ranks."""
+    most_events: list[int]
+    """For each history, the most events that any rank has."""
+
+
 class Windows(NamedTuple):
     """A batch for pre-training DPN's refinement network."""
 
@@ -65,19 +74,19 @@ class Loader:
         length = max(1, self.batch_size // _RUNS_PER_BATCH)
         order, turn = _epoch_order(size // length, self.seed, epoch)
         run, within = np.divmod(np.arange(start * self.batch_size, min((start + 1) * self.batch_size, size)), length)
-        rows: Array = (order[run] * length + within + turn) % size
-        return rows
+        return (order[run] * length + within + turn) % size
 
-    def batch(self, step: int) -> tuple[Samples, int]:
-        """This rank's samples, with weights that sum to 1 over all ranks, and the global number of them."""
+    def batch(self, step: int) -> Batch:
         store, rows = self.data.splits["train"], self.rows(step)
         total = store.samples.weight[rows].sum(dtype=np.float64)
+        firsts = np.arange(0, len(rows), self.share.most(len(rows)))
+        lengths = [history.offsets[rows + 1] - history.offsets[rows] for history in store.samples.histories.values()]
         mine = rows[self.share.of(len(rows))]
         samples = store.take(mine)
         np.divide(samples.weight, total, out=samples.weight, casting="same_kind")
         salt = np.random.default_rng([self.seed, _HIDING, step]).integers(1 << 62)
         self.data.encoding.hide(samples, scramble(mine + salt))
-        return samples, len(rows)
+        return Batch(samples, len(rows), [int(np.add.reduceat(n, firsts).max()) for n in lengths])
 
     def windows(self, step: int, history: str, length: int, keep: int) -> Windows:
         """From each long enough history of a batch: `keep` consecutive events, with random ones mixed in.

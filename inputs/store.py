@@ -1,6 +1,8 @@
 """A split's samples on disk: one flat file per array, read by row number."""
 
+import io
 import json
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from dinrec.inputs.samples import Array, Lists, Samples, ranges
 
 _PER_SAMPLE = ("numbers", "label", "weight", "group")
 _SHUFFLE_BYTES = 16 << 20
+_WRITE_BYTES = 64 << 10
 
 Name = tuple[str, ...]
 
@@ -74,7 +77,8 @@ def write_store(chunks: Iterable[Samples], folder: Path) -> Store:
             dtypes[name] = array.dtype.str
             hashes.setdefault(name, xxhash.xxh3_64()).update(array.data)
             with (folder / f"{i}.bin").open("ab") as file:
-                file.write(array.data)
+                # The page cache keeps a write in one piece, and reading any byte of it then maps all of it.
+                shutil.copyfileobj(io.BytesIO(array.data), file, _WRITE_BYTES)
     digest = xxhash.xxh3_64_hexdigest(repr([(name, h.intdigest()) for name, h in hashes.items()]).encode())
     (folder / "store.json").write_text(json.dumps({"rows": rows, "digest": digest, "arrays": [*dtypes.items()]}))
     return Store(folder)

@@ -71,7 +71,7 @@ class Tally:
         """Write the vocabulary's files, one range of keys at a time."""
         buckets = self._feature.hash
         step = max(1, min(_PARTS, _PARTS * _MERGE_KEYS // max(self._size, buckets or 1)))
-        edges = [*self._edges.tolist(), buckets]
+        edges = [*self._edges.tolist(), buckets or 0]
         with (
             self._stem.with_suffix(".keys").open("wb") as known,
             self._stem.with_suffix(".counts").open("wb") as n,

@@ -29,6 +29,15 @@ Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE"
 
 
 @app.command()
+def prepare(job_file: JobFile, settings: Settings = None) -> None:
+    """Encode a job's data ahead of training, and sum it up. This needs no GPU."""
+    from dinrec.inputs.prepare import prepare
+    from dinrec.trainer.job import parse_overrides
+
+    prepare(trainer.load_job(job_file, parse_overrides(settings or [])))
+
+
+@app.command()
 def train(
     job_file: JobFile,
     out: Annotated[Path, typer.Option(metavar="RUN", help="The run folder. The same command again resumes.")],

@@ -1,5 +1,9 @@
 """The torchx component `dinrec.train`."""
 
+# torchx reads the signature below as text, and understands only the older way to write these types.
+# ruff: noqa: UP006, UP035, UP045
+from typing import Dict, List, Optional
+
 import torchx.components.dist
 from torchx import specs
 
@@ -8,13 +12,13 @@ def train(
     config: str,
     out: str,
     j: str = "1x1",
-    set: list[str] | None = None,
+    set: Optional[List[str]] = None,
     image: str = "dinrec:latest",
     gpu: int = 0,
     cpu: int = 2,
     memMB: int = 8192,
-    env: dict[str, str] | None = None,
-    mounts: list[str] | None = None,
+    env: Optional[Dict[str, str]] = None,
+    mounts: Optional[List[str]] = None,
     max_retries: int = 0,
     rdzv_port: int = 29500,
 ) -> specs.AppDef:

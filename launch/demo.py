@@ -21,7 +21,7 @@ def write_demo(folder: Path | None) -> Path:
         raise UserError(f"{folder} holds other files; choose a new or empty folder for the demo")
     folder.mkdir(parents=True, exist_ok=True)
     marker.touch()
-    return write_click_job(folder, users=6_000)
+    return write_click_job(folder, users=4_000)
 
 
 def train_models(job_file: Path) -> None:

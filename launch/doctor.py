@@ -25,11 +25,8 @@ def examine() -> int:
 
     gpus = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
     print(f"devices: {len(os.sched_getaffinity(0))} CPU cores, {', '.join(gpus) or 'no GPU'}")
-    print(
-        "compiler:",
-        shutil.which(os.environ.get("CXX", "g++")) or "none, so towers run uncompiled",
-        flush=True,
-    )
+    if gpus:
+        print("compiler:", shutil.which(os.environ.get("CXX", "g++")) or "none, so towers run uncompiled")
     with tempfile.TemporaryDirectory(prefix="dinrec-") as folder:
         code = spawn(partial(_step, write_click_job(Path(folder), users=64)), 2)
     print(

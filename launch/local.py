@@ -18,8 +18,8 @@ def spawn(work: Callable[[], object], ranks: int) -> int:
     """
     with tempfile.TemporaryDirectory(prefix="dinrec-") as folder:
         try:
-            mp.spawn(_rank, (work, f"{folder}/store", ranks), ranks)  # type: ignore[attr-defined]
-        except mp.ProcessExitedException as error:  # type: ignore[attr-defined]
+            mp.spawn(_rank, (work, f"{folder}/store", ranks), ranks)
+        except mp.ProcessExitedException as error:
             if error.signal_name:
                 raise RuntimeError(f"rank {error.error_index} was killed by {error.signal_name}") from None
             return int(error.exit_code)

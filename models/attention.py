@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dinrec.models.config import Activation, Attention
 from dinrec.models.mlp import MLP
+from dinrec.models.ops.attention import project_concat, project_outer
 from dinrec.models.ops.jagged import Segments
 
 
@@ -38,9 +40,10 @@ class ActivationUnit(nn.Module):
         width, weight, bias = events.shape[1], self.mlp.first.weight, self.mlp.first.bias
         if self.outer:
             of_candidate, of_event, of_product = weight.split([width, width, width**2], 1)
-            by_candidate_field = of_product.T.reshape(width, -1)
-            matrices = of_event.T.flatten().addmm(candidate, by_candidate_field).unflatten(1, (width, -1))
-            return segments.spread(F.linear(candidate, of_candidate, bias)) + segments.matmul(events, matrices)
+            matrices = of_event.T.flatten().addmm(candidate, of_product.T.reshape(width, -1)).unflatten(1, (width, -1))
+            return project_outer(events, segments, F.linear(candidate, of_candidate, bias), matrices)
         of_candidate, of_event, of_difference, of_product = weight.chunk(4, 1)
-        s = segments.spread(F.linear(candidate, of_candidate + of_difference, bias))
-        return s.addmm(events, (of_event - of_difference).T).addmm(events * segments.spread(candidate), of_product.T)
+        shift = F.linear(candidate, of_candidate + of_difference, bias)
+        return project_concat(
+            events, segments, shift, torch.stack([of_event - of_difference, of_product]).mT, candidate
+        )

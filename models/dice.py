@@ -1,12 +1,11 @@
 """Dice: a PReLU whose hinge follows the data."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-EPSILON = 1e-8
+from dinrec.models.ops.dice import Statistics, dice, dice_linear, statistics
+
 MEMORY = 0.9
 
 
@@ -31,33 +30,29 @@ class Dice(nn.Module):
 
     def forward(self, s: Tensor, real: Tensor | None = None) -> Tensor:
         """[N, width] -> [N, width]. Rows where `real` [N] is false stay out of the statistics."""
-        x = s.to(self.mean.dtype)
+        x, used = s.to(self.alpha.dtype), self._averages()
         if self.training:
-            mask = x.new_ones(x.shape[0], 1) if real is None else real.to(x.dtype).unsqueeze(1)
-            count = mask.sum()
-            mean = (x * mask).sum(0) / count.clamp(min=1)
-            deviation = (x - mean) * mask
-            mean, variance = self.observe(count, mean, (deviation * deviation).sum(0))
-        else:
-            mean, variance = self.mean, self.variance
-        p = torch.sigmoid((x - mean) * torch.rsqrt(variance + EPSILON))
-        return (x * torch.addcmul(self.alpha, p, 1 - self.alpha)).to(s.dtype)
+            used = statistics(x, x.new_ones(x.shape[0]) if real is None else real, self.group)
+            self._remember(used)
+        return dice(x, self.alpha, used.mean, used.variance).to(s.dtype)
 
-    def observe(self, count: Tensor, mean: Tensor, squares: Tensor) -> tuple[Tensor, Tensor]:
-        """The global batch's mean and variance, from this rank's count, mean and sum of squared deviations."""
-        variance = squares / count.clamp(min=1)
-        if self.group is not None:
-            # Raw moments add up over ranks, and float64 keeps their difference exact.
-            n, m = count.double(), mean.double()
-            sums = _SumOverRanks.apply(torch.stack([n.expand_as(m), n * m, squares + n * m * m]), self.group)
-            first, second = sums[1:] / sums[0].clamp(min=1)
-            count, mean, variance = (t.to(mean.dtype) for t in (sums[0, 0], first, (second - first**2).clamp(min=0)))
-        with torch.no_grad():
-            self.count.mul_(MEMORY).add_(count)
-            share = count / self.count.clamp(min=1)
-            self.mean.lerp_(mean, share)
-            self.variance.lerp_(variance, share)
-        return mean, variance
+    def then(self, layer: nn.Linear, s: Tensor, real: Tensor) -> Tensor:
+        """`layer(self(s, real))`, as one kernel."""
+        fixed = None if self.training else self._averages()
+        output, used = dice_linear(s, real, self.alpha, layer.weight, layer.bias, fixed, self.group)
+        if self.training:
+            self._remember(used)
+        return output
+
+    def _averages(self) -> Statistics:
+        return Statistics(self.count, self.mean, self.variance)
+
+    @torch.no_grad()
+    def _remember(self, batch: Statistics) -> None:
+        self.count.mul_(MEMORY).add_(batch.rows)
+        share = batch.rows / self.count.clamp(min=1)
+        self.mean.lerp_(batch.mean, share)
+        self.variance.lerp_(batch.variance, share)
 
 
 def share_statistics(module: nn.Module, group: dist.ProcessGroup) -> None:
@@ -65,22 +60,3 @@ def share_statistics(module: nn.Module, group: dist.ProcessGroup) -> None:
     for layer in module.modules():
         if isinstance(layer, Dice):
             layer.group = group if group.size() > 1 else None
-
-
-class _SumOverRanks(torch.autograd.Function):
-    """Every rank uses the sum, so each term's gradient is the sum of all ranks' gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, term: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group = group
-        return _summed(term, group)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _summed(gradient, ctx.group), None
-
-
-def _summed(term: Tensor, group: dist.ProcessGroup) -> Tensor:
-    total = term.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=group)
-    return total

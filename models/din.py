@@ -9,6 +9,7 @@ from dinrec.models.attention import ActivationUnit
 from dinrec.models.config import ModelConfig
 from dinrec.models.inputs import History, Inputs, Widths
 from dinrec.models.mlp import MLP
+from dinrec.models.ops.attention import pool
 from dinrec.models.ops.jagged import Segments
 from dinrec.models.recency import Recency
 
@@ -23,8 +24,7 @@ class Base(nn.Module):
     def forward(self, inputs: Inputs) -> Tensor:
         """[B] logits."""
         sums = [_segments(history, inputs.real).sum(history.events) for history in inputs.histories.values()]
-        logits: Tensor = self.head(torch.cat([inputs.features, *sums], 1), inputs.real)
-        return logits
+        return self.head(torch.cat([inputs.features, *sums], 1), inputs.real)
 
 
 class Attended(NamedTuple):
@@ -37,6 +37,8 @@ class Attended(NamedTuple):
     """[P] a(e_k, e_T)"""
     interest: Tensor
     """[B, D] v_T = sum_k a(e_k, e_T) e_k"""
+    total: Tensor
+    """[B, D] sum_k e_k"""
 
 
 class Interest(nn.Module):
@@ -52,7 +54,7 @@ class Interest(nn.Module):
         if self.recency is not None:
             events = self.recency(events, segments.distance())
         weights = self.unit(events, history.candidate, segments)
-        return Attended(events, segments, weights, segments.sum(weights.unsqueeze(1) * events))
+        return Attended(events, segments, weights, *pool(events, weights, segments))
 
 
 class DIN(nn.Module):
@@ -70,14 +72,13 @@ class DIN(nn.Module):
         parts = [inputs.features]
         for (name, history), interest in zip(inputs.histories.items(), self.interests, strict=True):
             parts += self.summarise(name, history, interest(history, inputs.real))
-        logits: Tensor = self.head(torch.cat(parts, 1), inputs.real)
-        return logits
+        return self.head(torch.cat(parts, 1), inputs.real)
 
     def summarise(self, name: str, history: History, attended: Attended) -> list[Tensor]:
         """What the head sees of one history. A subclass that adds to it passes the `extra_width`."""
         parts = [attended.interest]
         if self.sums:
-            parts.append(attended.segments.sum(attended.events))
+            parts.append(attended.total)
         if self.products:
             parts.append(attended.interest * history.candidate)
         return parts
@@ -89,4 +90,4 @@ def activation_unit(config: ModelConfig, width: int) -> ActivationUnit:
 
 def _segments(history: History, real: Tensor) -> Segments:
     segments = Segments.of(history.offsets, history.events.shape[0])
-    return Segments(segments.offsets, segments.sample, segments.real & segments.spread(real))
+    return segments.only(segments.spread(real))

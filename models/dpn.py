@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from dinrec.models.config import ModelConfig
 from dinrec.models.din import DIN, Attended, activation_unit
 from dinrec.models.inputs import History, Widths
+from dinrec.models.ops.attention import top
 from dinrec.models.ops.jagged import Segments, pick
 from dinrec.models.refiner import Refiner
 
@@ -43,7 +44,7 @@ class DPN(DIN):
         """[B, K, l] the windows that end at the events with the highest weights."""
         segments = attended.segments
         scores = attended.weights.detach() if self.options.retrieval else torch.zeros_like(attended.weights)
-        ends = segments.top(scores, self.options.patterns)
+        ends = top(scores, segments, self.options.patterns)
         return _ending_at(ends, self.options.window, segments.offsets[:-1].unsqueeze(1))
 
     @torch.no_grad()
@@ -63,8 +64,7 @@ class DPN(DIN):
         """[B * K, D], [B, D] -> [B * K] a(E_pT, E_pk)"""
         if self.unit is None:
             return slots.softmax(torch.zeros_like(slots.real, dtype=self.encoder.weight.dtype))
-        weights: Tensor = self.unit(patterns, target, slots)
-        return weights
+        return self.unit(patterns, target, slots)
 
 
 def _ending_at(ends: Tensor, length: int, first: Tensor) -> Tensor:

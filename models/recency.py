@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from dinrec.models.ops.attention import scale
+
 _EXACT = 16
 _PER_DOUBLING = 4
 _DOUBLINGS = 12
@@ -28,4 +30,4 @@ class Recency(nn.Module):
     def forward(self, events: Tensor, distance: Tensor) -> Tensor:
         """[P, D], [P] -> [P, D]"""
         bucket = self.bucket.index_select(0, distance.clamp(max=self.bucket.shape[0] - 1))
-        return events * self.scale.index_select(0, bucket)
+        return scale(events, self.scale, bucket)

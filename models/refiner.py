@@ -41,5 +41,4 @@ class _Layer(nn.Module):
         scores = query @ key.transpose(1, 2) * x.shape[2] ** -0.5
         scores = scores.masked_fill(~present.unsqueeze(1), torch.finfo(scores.dtype).min)
         x = self.norms[0](x + scores.softmax(2) @ value)
-        x = self.norms[1](x + self.feed(x))
-        return x
+        return self.norms[1](x + self.feed(x))

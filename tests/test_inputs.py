@@ -96,7 +96,20 @@ def test_min_count_folds_rare_ids_into_the_unseen_row(tmp_path):
 
 def test_popular_ids_spread_over_the_rows(tmp_path):
     item = (2000 ** np.random.default_rng(0).random(5000)).astype(int) + 100
-    counts = prepared(tmp_path, train=changed(rows(5000), item=item)).encoding.vocabularies["item"].counts
+    counts = (
+        prepared(
+            tmp_path,
+            train=changed(
+                rows(1).take([0] * 5000),
+                item=item,
+                clicked=[[]] * 5000,
+                clicked_category=[[]] * 5000,
+                bought=[[]] * 5000,
+            ),
+        )
+        .encoding.vocabularies["item"]
+        .counts
+    )
     assert all(0.15 < shard.sum() / counts.sum() < 0.35 for shard in np.array_split(counts, 4))
 
 

@@ -13,6 +13,7 @@ import pytest
 import torch.distributed as dist
 import yaml
 
+from dinrec.launch.local import spawn  # noqa: F401
 from dinrec.trainer import load_job, train
 from jobs import changed, command, contents, rows, write_job
 
@@ -133,7 +134,7 @@ def fail_on_one_rank():
 
 
 def test_an_error_on_one_rank_ends_all_and_is_shown_once():
-    program = "import sys, test_launch; from dinrec.launch.local import spawn; sys.exit(spawn(test_launch.fail_on_one_rank, 3))"
+    program = "import test_launch as t; raise SystemExit(t.spawn(t.fail_on_one_rank, 3))"
     done = command(sys.executable, "-c", program, cwd=Path(__file__).parent)
     assert (done.returncode, done.stderr.count("Traceback"), done.stderr.count("ZeroDivisionError: only here")) == (
         1,

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import reference
 from dinrec.models import DIN, DPN, Base, Dice, History, Inputs, ModelConfig, Refiner, Segments, Widths
+from dinrec.models.ops.attention import top
 
 WIDTHS = Widths(5, {"clicks": 8, "purchases": 4})
 LENGTHS = {"clicks": [0, 1, 2, 4, 7, 40, 5], "purchases": [2, 0, 0, 3, 1, 9, 0]}
@@ -145,7 +146,7 @@ def test_retrieval_takes_the_highest_and_of_ties_the_later(lists, count):
         ([start + i for i in reference.highest(own, count)] + [-1] * count)[:count]
         for start, own in zip(offsets.tolist(), lists, strict=False)
     ]
-    assert Segments.of(offsets, len(scores)).top(scores, count).tolist() == expected
+    assert top(scores, Segments.of(offsets, len(scores)), count).tolist() == expected
 
 
 def test_the_refiners_loss_is_a_softmax_over_the_window():

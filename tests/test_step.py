@@ -22,14 +22,15 @@ STEPS = 4
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def whole(sharded):
-    total = torch.zeros(sharded.size())
-    for shard in sharded.local_shards():
-        corner, size = shard.metadata.shard_offsets, shard.metadata.shard_sizes
-        total[tuple(slice(at, at + n) for at, n in zip(corner, size, strict=True))] = shard.tensor
-    parts = [None] * dist.get_world_size()
-    dist.all_gather_object(parts, total)
-    return sum(parts)
+def whole(state):
+    """The sharded tensors of all ranks, put together."""
+    mine, parts = {name: torch.zeros(sharded.size()) for name, sharded in state.items()}, [None] * dist.get_world_size()
+    for name, sharded in state.items():
+        for shard in sharded.local_shards():
+            corner, size = shard.metadata.shard_offsets, shard.metadata.shard_sizes
+            mine[name][tuple(slice(at, at + n) for at, n in zip(corner, size, strict=True))] = shard.tensor
+    dist.all_gather_object(parts, mine)
+    return {name: sum(other.get(name, 0) for other in parts) for part in parts for name in part}
 
 
 def take_steps(job):
@@ -37,7 +38,7 @@ def take_steps(job):
         state = {name: tensor.cpu().clone() for name, tensor in model.tower.state_dict().items()}
         for kind, tables in model.all_tables().items():
             names = job.named("id", "bag") if kind == "tables" else job.fields("clicks")
-            state |= {(kind, name): whole(tables.weights()[f"table{i}"]) for i, name in enumerate(names)}
+            state |= {(kind, name): whole(tables.weights())[f"table{i}"] for i, name in enumerate(names)}
         return state
 
     with joined() as ranks:
@@ -48,7 +49,7 @@ def take_steps(job):
         stepper = Stepper(Clicks(model, Loader(data, job.train.batch_size, 0, ranks.share)))
         before = snapshot()
         losses = [float(loss) for loss in stepper.run(0, STEPS)]
-        return before, snapshot(), losses, {name: whole(s) for name, s in model.tables.optimizer_state().items()}
+        return before, snapshot(), losses, whole(model.tables.optimizer_state())
 
 
 def reference_loss(p, job, samples):
@@ -80,7 +81,7 @@ def reference_steps(job, start):
     moments = {name: torch.zeros(2, *p["tables", name].shape).double() for name in job.named("id", "bag")}
     touched, losses = {name: set() for name in moments}, []
     for step in range(STEPS):
-        samples, _ = loader.batch(step)
+        samples = loader.batch(step).samples
         for tensor in p.values():
             tensor.grad = None
         losses.append(reference_loss(p, job, samples))
@@ -124,10 +125,11 @@ def sparse_job_file(tmp_path_factory):
         pytest.param("din", "adam", "row_wise", 2, marks=needs_gpu),
     ],
 )
-def test_steps_match_the_reference(sparse_job_file, name, optimizer, sharding, ranks):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_steps_match_the_reference(sparse_job_file, name, optimizer, sharding, ranks, compiled):
     embeddings = {"optimizer": optimizer, "sharding": sharding, "mba": 0.3, "init": 0.3}
     settings = {"model.name": name, "embeddings": embeddings, "train.batch_size": 11, "train.warmup_steps": 3}
-    job = load_job(sparse_job_file, settings)
+    job = load_job(sparse_job_file, settings | {"train.compile": compiled})
     (before, after, losses, state), *others = on_ranks(ranks, take_steps, job)
     expected, expected_losses, touched = reference_steps(job, before)
 

@@ -205,10 +205,10 @@ def test_opening_a_run_executes_nothing_from_it(job_file, tmp_path):
     assert not Path(tmp_path / "executed").exists()
 
 
-@pytest.mark.parametrize("compiler", [True, False], ids=["with a compiler", "without one"])
-def test_compiling_changes_no_result(job_file, tmp_path, monkeypatch, compiler):
-    if not compiler:
-        monkeypatch.setenv("CXX", "no-such-compiler")
+@pytest.mark.parametrize("attention", ["concat", "outer"])
+def test_compiling_changes_no_result_and_needs_no_cxx_compiler(job_file, tmp_path, monkeypatch, attention):
+    monkeypatch.setenv("CXX", "no-such-compiler")
     for compiled in (False, True):
-        train(load_job(job_file, {"train.compile": compiled, "train.max_steps": 5}), tmp_path / str(compiled))
+        settings = {"train.compile": compiled, "model.name": "dpn", "model.attention": attention}
+        train(load_job(job_file, settings), tmp_path / str(compiled))
     assert_close(last_checkpoint(tmp_path / "True"), last_checkpoint(tmp_path / "False"), atol=2e-4, rtol=1e-3)

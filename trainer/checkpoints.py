@@ -37,7 +37,7 @@ class Checkpoints:
     def latest(self) -> tuple[Path, Progress] | None:
         def find() -> tuple[Path, Progress] | None:
             path = max(self.folder.glob("step-*"), default=None)
-            return path and (path, Progress.model_validate_json((path / "progress.json").read_text()))
+            return (path, Progress.model_validate_json((path / "progress.json").read_text())) if path else None
 
         return self.ranks.from_leader(find)
 

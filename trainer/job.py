@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self, TypeGuard, get_args
 
 import tomli_w
 from pydantic import BaseModel, Field, ValidationError, model_validator
@@ -41,7 +41,9 @@ class TrainConfig(Section):
     seed: int = Field(0, ge=0, lt=2**63)
     """Fixes the initial weights and every batch."""
     compile: bool | None = None
-    """Compile the tower. If unset, only when the job is long enough to repay it."""
+    """Compile the tower, with Numba on CPUs and torch.compile on GPUs. If unset, when the job repays it."""
+    cuda_graph: bool = True
+    """On GPUs, replay the tower's step as a CUDA graph."""
     bf16: bool = True
     """On GPUs, train the tower's matrix products in bfloat16."""
 
@@ -131,16 +133,16 @@ def _section_at(keys: Iterable[str]) -> type[BaseModel]:
         annotation = section.model_fields[key].annotation
         if str in get_args(annotation):
             next(remaining)  # a name that the user chose
-        section = next(kind for kind in (annotation, *get_args(annotation)) if _is_section(kind))  # type: ignore[assignment]
+        section = next(kind for kind in (annotation, *get_args(annotation)) if _is_section(kind))
     return section
 
 
 def _dotted_keys(section: type[BaseModel]) -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield name
-        if field.annotation and _is_section(field.annotation):
+        if _is_section(field.annotation):
             yield from (f"{name}.{key}" for key in _dotted_keys(field.annotation))
 
 
-def _is_section(kind: object) -> bool:
+def _is_section(kind: object) -> TypeGuard[type[BaseModel]]:
     return isinstance(kind, type) and issubclass(kind, BaseModel)

@@ -33,8 +33,7 @@ def measure(logit: Array, label: Array, weight: Array, group: Array | None) -> M
 
 def probability(logit: Array) -> Array:
     """In float64, where distinct logits stay distinct."""
-    result: Array = np.exp(-np.logaddexp(0, -logit.astype(np.float64)))
-    return result
+    return np.exp(-np.logaddexp(0, -logit.astype(np.float64)))
 
 
 def relative_improvement(auc: float, base_auc: float) -> float:

@@ -70,7 +70,6 @@ class Model:
 
     def load(self, samples: Samples, stride: int) -> Batch:
         """Pack and upload the samples; safe in any thread. `stride` is the most samples that any rank has."""
-        ids = {name: [ids for ids, _ in samples.lookups(name)] for name in samples.ids}
         offsets, shared = {}, {}
         for name, history in samples.histories.items():
             lengths = history.lengths
@@ -79,8 +78,8 @@ class Model:
                 shared[name] = upload(ranges(history.offsets[samples.owner], lengths), self.device)
             offsets[name] = upload(offsets_of(lengths), self.device)
         return Batch(
-            self.tables.request(ids, samples.bags, stride),
-            self.refiner_tables and self.refiner_request(samples.histories[self.job.pattern_history]),
+            self.tables.request([samples.ids, *(h.values for h in samples.histories.values())], samples.bags, stride),
+            self.refiner_request(samples.histories[self.job.pattern_history]) if self.refiner_tables else None,
             upload(np.ascontiguousarray(samples.numbers), self.device),
             offsets,
             shared,
@@ -92,13 +91,10 @@ class Model:
         refiner_lookup = batch.refiner_request and self.send_to_refiner(batch.refiner_request)
 
         def receive() -> Inputs:
-            job, count, vectors = self.job, len(batch.numbers), lookup()
-            # A feature's arrays come back in the order of `Samples.lookups`: the candidates, then each history.
-            pieces = {name: iter(arrays) for name, arrays in vectors.sequences.items()}
-            single = {name: next(arrays) for name, arrays in pieces.items()}
-            histories = {}
-            for name in job.histories:
-                events = [torch.cat([next(pieces[field]) for field in job.fields(name)], 1)]
+            job, count = self.job, len(batch.numbers)
+            (singles, *all_events), bags = lookup()
+            single, histories = dict(zip(job.named("id"), singles.split(job.model.dim, 1), strict=True)), {}
+            for name, *events in zip(job.histories, all_events, strict=True):
                 if refiner_lookup and name == job.pattern_history:
                     with torch.no_grad():
                         events.append(refiner_lookup())
@@ -106,20 +102,20 @@ class Model:
                     events = [e.index_select(0, batch.shared[name]) for e in events]
                 candidate = torch.cat([single[field] for field in job.fields(name)], 1)
                 histories[name] = History(events[0], batch.offsets[name], candidate, *events[1:])
-            features = torch.cat([*single.values(), *(bag[:count] for bag in vectors.bags.values()), batch.numbers], 1)
+            features = torch.cat([singles, *(bag[:count] for bag in bags), batch.numbers], 1)
             return Inputs(features, histories, torch.ones(count, dtype=torch.bool, device=self.device))
 
         return receive
 
     def refiner_request(self, events: Lists) -> Request:
         assert self.refiner_tables
-        return self.refiner_tables.request({name: [ids] for name, ids in events.values.items()}, {}, 0)
+        return self.refiner_tables.request([events.values], {}, 0)
 
     def send_to_refiner(self, request: Request) -> Callable[[], Tensor]:
         """Like `send`, for the [P, R] events that the refinement network sees."""
         assert self.refiner_tables
         lookup = self.refiner_tables.send(request)
-        return lambda: torch.cat([vectors for (vectors,) in lookup().sequences.values()], 1)
+        return lambda: lookup().groups[0]
 
 
 def _table(job: Job, encoding: Encoding, feature: str) -> Table:

@@ -31,8 +31,9 @@ def show_log() -> None:
         log.addHandler(_ToStandardError())
         log.setLevel(logging.INFO)
         log.propagate = False
-    # TorchRec calls a function that torch warns about, which no user can act on.
-    logging.getLogger("torch.fx._symbolic_trace").addFilter(lambda record: record.levelno >= logging.ERROR)
+    # These warn about how TorchRec is called and how it calls torch, which no user can act on.
+    for name in ("torch.fx._symbolic_trace", "torchrec.distributed.planner.types"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
 
 
 def describe(error: BaseException) -> tuple[str, int]:

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -36,8 +37,7 @@ class Ranks:
         box: list[Any] = [compute() if self.leads else None]
         if self.size > 1:
             dist.broadcast_object_list(box, 0, self.host)
-        result: T = box[0]
-        return result
+        return box[0]
 
     def anywhere(self, flag: bool) -> bool:
         """Whether any rank has the flag set."""
@@ -82,12 +82,25 @@ def joined() -> Iterator[Ranks]:
     if owned:
         connect(*launcher_store())
     host = dist.new_group(backend="gloo")
+    _calm_gloo()
     try:
         yield Ranks(dist.get_rank(), dist.get_world_size(), _device(), host)
     finally:
         # Other ranks go on using the launcher's store, where a second group of the same name would find stale keys.
         if owned and dist.get_world_size() == 1:
             dist.destroy_process_group()
+
+
+def _calm_gloo() -> None:
+    """Keep gloo's socket threads from pre-empting others.
+
+    Such a thread spins on a lock that the thread it displaced may hold. With no core to spare, that costs a
+    whole time slice, and a small all-reduce takes five times as long.
+    """
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):  # a thread may end meanwhile, and a container may forbid the call
+            if (thread / "comm").read_text().startswith("gloo_tcp_loop"):
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def _device() -> torch.device:

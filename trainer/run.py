@@ -20,7 +20,7 @@ FORMAT = 1
 _MAY_CHANGE = {
     "data": {"train", "valid", "test", "cache"},  # the data's content is compared instead of its paths
     "embeddings": {"sharding"},
-    "train": {"epochs", "max_steps", "patience", "checkpoint_every", "compile"},
+    "train": {"epochs", "max_steps", "patience", "checkpoint_every", "compile", "cuda_graph"},
 }
 
 

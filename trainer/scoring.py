@@ -21,12 +21,14 @@ from dinrec.trainer.metrics import Metrics, measure, probability
 from dinrec.trainer.model import Batch, Model
 from dinrec.trainer.ranks import Ranks, joined
 from dinrec.trainer.run import Run
-from dinrec.trainer.speed import reuse_freed_memory
+from dinrec.trainer.speed import kernels, reuse_freed_memory
 
 Data = str | PathLike[str] | Sequence[str | PathLike[str]]
 
 # Per rank: small enough for a CPU's cache, and large enough to fill a GPU.
 _EVENTS_PER_BATCH = {"cpu": 32_768, "cuda": 1_048_576}
+_EVENTS_THAT_REPAY_COMPILING = 200_000
+"""In one chunk: a file that fills its chunks is likely to have many."""
 
 
 class Scorer:
@@ -48,7 +50,7 @@ class Scorer:
         batches = -(-events // (_EVENTS_PER_BATCH[self.ranks.device.type] * share.ranks))
         logits, training = [], tower.training
         tower.eval()
-        with torch.no_grad():
+        with torch.no_grad(), kernels(self.ranks.device, compiled=events >= _EVENTS_THAT_REPAY_COMPILING):
             for batch, rows in ahead(load, np.array_split(np.arange(len(chunk)), max(1, min(batches, len(chunk))))):
                 logits.append(self.ranks.join_shares(tower(self.model.send(batch)()), rows))
         tower.train(training)
@@ -116,4 +118,4 @@ def _opened(run: Run) -> Iterator[Scorer]:
 
 
 def _patterns(data: Data) -> list[str]:
-    return [fspath(data)] if isinstance(data, str | PathLike) else list(map(fspath, data))
+    return [fspath(data)] if isinstance(data, str | PathLike) else [fspath(path) for path in data]

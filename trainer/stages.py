@@ -22,6 +22,8 @@ class Loaded(NamedTuple):
     send: Callable[[], Callable[[], Any]]
     """Starts the exchange of ids, and returns the call that gives the loss its inputs."""
     targets: tuple[Tensor, ...]
+    most: list[int] | None
+    """The most rows that any rank has in each `growing` group; None for an epoch's short last batch."""
 
 
 class Stage(ABC):
@@ -43,6 +45,10 @@ class Stage(ABC):
     def loss(self, inputs: Any, *targets: Tensor) -> Tensor:
         """This rank's term of the global batch's mean loss."""
 
+    @abstractmethod
+    def growing(self, inputs: Any, *targets: Tensor) -> list[list[Tensor | None]]:
+        """The groups of tensors whose number of rows varies between steps. Rows of zeros don't change the loss."""
+
 
 class Clicks(Stage):
     name = "train"
@@ -55,14 +61,17 @@ class Clicks(Stage):
         self.events_per_sample = 1 + sum(h.offsets[-1] for h in store.samples.histories.values()) / len(store)
 
     def load(self, step: int) -> Loaded:
-        samples, total = self.loader.batch(step)
+        samples, total, most = self.loader.batch(step)
         batch = self.model.load(samples, self.loader.share.most(total))
         targets = tuple(upload(array, self.model.device) for array in (samples.label, samples.weight))
-        return Loaded(lambda: self.model.send(batch), targets)
+        return Loaded(lambda: self.model.send(batch), targets, most if total == self.loader.batch_size else None)
 
     def loss(self, inputs: Inputs, *targets: Tensor) -> Tensor:
         label, weight = targets
         return F.binary_cross_entropy_with_logits(self.model.tower(inputs), label, weight, reduction="sum")
+
+    def growing(self, inputs: Inputs, *targets: Tensor) -> list[list[Tensor | None]]:
+        return [[history.events, history.refiner_events] for history in inputs.histories.values()]
 
 
 class Pretraining(Stage):
@@ -84,12 +93,19 @@ class Pretraining(Stage):
     def load(self, step: int) -> Loaded:
         windows = self.loader.windows(step, self.model.job.pattern_history, self.options.window, self.options.keep)
         request = self.model.refiner_request(windows.events)
-        weights = (windows.wanted / max(windows.total, 1)).astype("float32").ravel()
-        return Loaded(lambda: self.model.send_to_refiner(request), (upload(weights, self.model.device),))
+        weights = upload((windows.wanted / max(windows.total, 1)).astype("float32"), self.model.device)
+
+        def send() -> Callable[[], Tensor]:
+            receive = self.model.send_to_refiner(request)
+            return lambda: receive().unflatten(0, weights.shape)
+
+        return Loaded(send, (weights,), [self.loader.share.most(windows.total)])
 
     def loss(self, inputs: Tensor, *targets: Tensor) -> Tensor:
-        events, weights = (x.unflatten(0, (-1, self.options.window)) for x in (inputs, *targets))
-        return self.refiner.loss(events, weights).sum()
+        return self.refiner.loss(inputs, *targets).sum()
+
+    def growing(self, inputs: Tensor, *targets: Tensor) -> list[list[Tensor | None]]:
+        return [[inputs, *targets]]
 
 
 def stages_of(model: Model, loader: Loader) -> list[Stage]:

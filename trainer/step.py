@@ -1,7 +1,8 @@
 """The training step: lookup, tower, loss, and the update of tower and tables."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain, pairwise
 from typing import Any
 
@@ -10,8 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dinrec.inputs.prefetch import ahead
+from dinrec.trainer import speed
+from dinrec.trainer.capture import Captured
 from dinrec.trainer.job import TrainConfig
-from dinrec.trainer.speed import compiled_if_worthwhile
 from dinrec.trainer.stages import Stage
 
 
@@ -37,7 +39,10 @@ class Stepper:
         for p in self._parameters:  # Adam would wait for its first step, but a checkpoint needs a place to load into.
             moments = {name: torch.zeros_like(p) for name in ("exp_avg", "exp_avg_sq")}
             self._adam.state[p] = {"step": torch.zeros((), device=self.device), **moments}
-        self._loss = compiled_if_worthwhile(stage, self.stop)
+        self._compiled = speed.worth_compiling(stage, self.stop)
+        self._loss = speed.compile_tower(stage.loss, self.device) if self._compiled else stage.loss
+        record = speed.recorder(stage)
+        self.captured = Captured(partial(self._update, self._loss), record) if record else None
 
     def state(self) -> dict[str, Any]:
         """Both optimizers' state, sharing the live memory."""
@@ -50,21 +55,28 @@ class Stepper:
         Threads load the coming batches, and the next batch's ids travel while this one is computed.
         """
         self.stage.model.tower.train()
-        sent = ((loaded.send(), loaded.targets) for loaded in ahead(self.stage.load, range(start, stop)))
+        sent = ((loaded, loaded.send()) for loaded in ahead(self.stage.load, range(start, stop)))
         for step, (current, _) in enumerate(pairwise(chain(sent, [None])), start):
             assert current
-            receive, targets = current
+            loaded, receive = current
             factor = schedule(self.config, step, self.stage.steps)
             self._lr.fill_(self.config.lr * factor)
             self.stage.tables.schedule(step, factor)
-            yield self.update(receive(), *targets)
+            arguments = receive(), *loaded.targets
+            if loaded.most is None:
+                yield self._update(self.stage.loss, *arguments)
+            elif self.captured:
+                yield self.captured(arguments, self.stage.growing(*arguments), loaded.most)
+            else:
+                yield self._update(self._loss, *arguments)
 
-    def update(self, inputs: Any, *targets: Tensor) -> Tensor:
-        """Update the tower, and backpropagate into `inputs`, which updates the tables that they came from."""
+    def _update(self, loss_of: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        """Update the tower, and backpropagate into the arguments, which updates the tables that they came from."""
         bf16 = self.config.bf16 and self.device.type == "cuda"
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=bf16, cache_enabled=False):
+        autocast = torch.autocast(self.device.type, torch.bfloat16, enabled=bf16, cache_enabled=False)
+        with autocast, speed.kernels(self.device, self._compiled):
             # TorchRec averages the tables' gradients over the ranks, so the tower's are averaged too.
-            loss = self._loss(inputs, *targets) * self.ranks
+            loss = loss_of(*arguments) * self.ranks
         self._adam.zero_grad()
         loss.backward()
         loss = loss.detach()

@@ -25,6 +25,10 @@ class Segments(NamedTuple):
         starts.index_add_(0, offsets[1:-1], torch.ones_like(offsets[1:-1]))
         return Segments(offsets, starts[:-1].cumsum(0), position < offsets[-1])
 
+    def only(self, kept: Tensor) -> "Segments":
+        """The same, with filler also where `kept` [P] is false."""
+        return Segments(self.offsets, self.sample, self.real & kept)
+
     def distance(self) -> Tensor:
         """[P] the number of later events in the same list."""
         position = torch.arange(self.sample.shape[0], device=self.sample.device)
@@ -50,16 +54,6 @@ class Segments(NamedTuple):
         shifted = scores - self.spread(self.max(scores.detach(), -torch.inf))
         exp = shifted.masked_fill(~self.real, -torch.inf).exp()
         return exp / self.spread(self.sum(exp).clamp(min=0.5))
-
-    def top(self, scores: Tensor, count: int) -> Tensor:
-        """[P] -> [B, count] the positions of each sample's highest scores, or -1. Ties go to the later one."""
-        position = torch.arange(scores.shape[0], device=scores.device)
-        left, found = self, []
-        for _ in range(count):
-            at_top = scores == left.spread(left.max(scores, -torch.inf))
-            found.append(left.max(position.masked_fill(~at_top, -1), -1))
-            left = Segments(left.offsets, left.sample, left.real & (position != left.spread(found[-1])))
-        return torch.stack(found, 1)
 
     def matmul(self, vectors: Tensor, matrices: Tensor) -> Tensor:
         """[P, D] x [B, D, H] -> [P, H]: each vector times its sample's matrix.

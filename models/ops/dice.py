@@ -1,0 +1,108 @@
+"""Dice and the linear layer after it."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from dinrec.models.ops.dispatch import compute_dtype, kernels_for, random_leaves, with_gradients
+
+EPSILON = 1e-8
+
+
+class Statistics(NamedTuple):
+    rows: Tensor
+    mean: Tensor
+    variance: Tensor
+
+
+def statistics(s: Tensor, real: Tensor, group: dist.ProcessGroup | None) -> Statistics:
+    """[N, H], [N] -> the statistics of the real rows of all ranks, with gradients through them."""
+    mask = real.to(s.dtype).unsqueeze(1)
+    count = mask.sum()
+    mean = (s * mask).sum(0) / count.clamp(min=1)
+    variance = ((s - mean) * mask).square().sum(0) / count.clamp(min=1)
+    return _over_ranks(Statistics(count, mean, variance), group)
+
+
+def dice(s: Tensor, alpha: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    p = torch.sigmoid((s - mean) * torch.rsqrt(variance + EPSILON))
+    return p * s + (1 - p) * alpha * s
+
+
+def dice_linear(
+    s: Tensor,
+    real: Tensor,
+    alpha: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    fixed: Statistics | None = None,
+    group: dist.ProcessGroup | None = None,
+) -> tuple[Tensor, Statistics]:
+    """linear(dice(s)), and the statistics that it used: the `fixed` ones, or else the batch's."""
+    kernels = kernels_for(s, dice_trial, *weight.shape)
+    if kernels is None or (fixed is not None and torch.is_grad_enabled()):
+        s = s.to(alpha.dtype)
+        used = statistics(s, real, group) if fixed is None else fixed
+        return F.linear(dice(s, alpha, used.mean, used.variance), weight, bias), used
+    s = s.to(compute_dtype(s)).contiguous()
+    used = _over_ranks(Statistics(*kernels.moments(s.detach(), real)), group) if fixed is None else fixed
+    scale = torch.rsqrt(used.variance + EPSILON)
+    return _DiceLinear.apply(s, alpha, weight, bias, real, used.rows, used.mean, scale, group, kernels), used
+
+
+class _DiceLinear(torch.autograd.Function):
+    """With z = (s - mean) * scale, the statistics take scale * (sum(dz) + z sum(z dz)) / count from the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        s, alpha, weight, bias, real, count, mean, scale, ctx.group, ctx.kernels = arguments
+        ctx.save_for_backward(real, count, s, mean, scale, alpha, weight)
+        return ctx.kernels.dice_forward(s, mean, scale, alpha, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        real, count, s, mean, scale, alpha, weight = ctx.saved_tensors
+        direct, sums, of_alpha, of_weight = ctx.kernels.dice_backward(gradient, s, mean, scale, alpha, weight)
+        first, second = (sums if ctx.group is None else _summed(sums, ctx.group)) * (-scale / count.clamp(min=1))
+        of_s = ctx.kernels.add_affine(direct, s, real, second * scale, first - second * scale * mean)
+        return of_s, of_alpha, of_weight, gradient.sum(0, dtype=weight.dtype), *[None] * 6
+
+
+def _over_ranks(local: Statistics, group: dist.ProcessGroup | None) -> Statistics:
+    if group is None:
+        return local
+    # Raw moments add up over ranks, and float64 keeps their difference exact.
+    count, mean, variance = local.rows.double(), local.mean.double(), local.variance.double()
+    sums = _SumOverRanks.apply(count * torch.stack([torch.ones_like(mean), mean, variance + mean * mean]), group)
+    first, second = sums[1:] / sums[0].clamp(min=1)
+    dtype = local.mean.dtype
+    return Statistics(sums[0, 0].to(dtype), first.to(dtype), (second - first * first).clamp(min=0).to(dtype))
+
+
+class _SumOverRanks(torch.autograd.Function):
+    """Every rank uses the sum, so each term's gradient is the sum of all ranks' gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, term: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        return _summed(term, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _summed(gradient, ctx.group), None
+
+
+def _summed(term: Tensor, group: dist.ProcessGroup) -> Tensor:
+    total = term.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total
+
+
+def dice_trial(device: torch.device, outputs: int, width: int, rows: int = 333) -> list[Tensor]:
+    s, alpha, weight, bias = leaves = random_leaves(device, (rows, width), (width,), (outputs, width), (outputs,))
+    real = torch.arange(rows, device=device) % 7 != 3
+    output, used = dice_linear((s + 1).to(compute_dtype(s)), real, alpha, weight, bias)
+    return [*with_gradients(output * real.unsqueeze(1), leaves), *used]
