@@ -3,7 +3,6 @@
 python -m benchmarks.commands
 """
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -13,19 +12,21 @@ from pathlib import Path
 
 from benchmarks.shapes import SHAPES, write_job
 
+_MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
 
 def timed(*words: object) -> tuple[float, float]:
     """The seconds and the peak GiB of a dinrec command."""
-    with tempfile.TemporaryFile("w+") as output:
-        began = time.perf_counter()
-        process = subprocess.Popen(
-            [sys.executable, "-m", "dinrec.launch", *map(str, words)], stdout=output, stderr=output
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            output.seek(0)
-            raise RuntimeError(output.read())
-    return time.perf_counter() - began, usage.ru_maxrss / 2**20
+    # Through a small process, because a child's peak memory starts at its parent's.
+    command = [sys.executable, "-c", _MEASURE, sys.executable, "-m", "dinrec.launch", *map(str, words)]
+    began, done = time.perf_counter(), subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return time.perf_counter() - began, int(done.stdout.split()[-1]) / 2**20
 
 
 def show(name: str, *words: object) -> float:

@@ -84,7 +84,7 @@ def steps(shape: Shape, ranks: Ranks, *, padded: bool, compiled: bool) -> Iterat
     if compiled:
         tower.compile(dynamic=not padded)
     if ranks.size > 1:
-        tower = nn.parallel.DistributedDataParallel(tower, broadcast_buffers=False)
+        tower = nn.parallel.DistributedDataParallel(tower)
     batches = batches_on_device(shape, ranks)
     for batch in batches:
         ones = torch.ones_like(batch["lengths"])

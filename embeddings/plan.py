@@ -73,7 +73,8 @@ def _as_told(
     choices = {}
     for name in sorted(tables, key=lambda name: -len(tables[name].counts)):
         lightest = sorted(range(ranks), key=load.__getitem__)
-        choices[name] = _placement(sharding, lightest, dim)
+        fits = sharding != "row_wise" or _fills_row_shards(tables[name], ranks)
+        choices[name] = _placement(sharding if fits else "table_wise", lightest, dim)
         load[lightest[0]] += len(tables[name].counts)
     return ShardingPlan(
         {
@@ -88,6 +89,11 @@ def _as_told(
             for kind, collection in collections.items()
         }
     )
+
+
+def _fills_row_shards(table: Table, ranks: int) -> bool:
+    """FBGEMM's update reads past its arrays on a shard without rows, so a tiny table stays on one rank."""
+    return -(-len(table.counts) // ranks) * (ranks - 1) < len(table.counts)
 
 
 def _placement(sharding: str, ranks: Sequence[int], dim: int) -> Callable[..., Any]:
@@ -108,7 +114,7 @@ def _ask_planner(
         topology=Topology(ranks, device.type, local_world_size=get_local_size(ranks), **memory),
         constraints={
             name: ParameterConstraints(
-                sharding_types=["row_wise", "table_wise"],
+                sharding_types=["table_wise", *["row_wise"] * _fills_row_shards(table, ranks)],
                 compute_kernels=["fused"],
                 pooling_factors=[table.lookups],
             )

@@ -1,13 +1,24 @@
-"""The job's `[data]`, `[features]` and `[histories]` sections."""
+"""The job's `[data]`, `[events]`, `[features]` and `[histories]` sections."""
 
-from typing import Annotated, Literal, Self
+import codecs
+from datetime import date
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 MAX_TABLE_ROWS = 2**31 - 1
-MAX_HISTORY_LENGTH = 65_536
+MAX_LIST_LENGTH = 65_536
+AGE, AGE_ROWS = "(age)", 128
+"""The feature that `events.ages` adds."""
 
-Paths = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v), Field(min_length=1)]
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+Names = Annotated[list[str], BeforeValidator(_listed)]
+Paths = Annotated[Names, Field(min_length=1)]
 
 
 class Section(BaseModel):
@@ -16,7 +27,32 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
 
-class DataConfig(Section):
+class Source(Section):
+    """How files are read. Text files need these keys only where they are ambiguous."""
+
+    columns: list[str] | None = None
+    """The columns' names, for files without a header."""
+    separator: str | None = Field(None, min_length=1, max_length=1)
+    """What stands between columns; a comma, tab, semicolon or bar is found without it."""
+    list_separator: str | None = Field(None, min_length=1)
+    """What stands between the ids of a list written as text."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark, which settles numbers such as 1,234."""
+    encoding: str = "utf-8"
+    """The encoding of CSV files."""
+    cache: str | None = None
+    """The folder for encoded data; `dinrec` in the user's cache folder if unset."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            return codecs.lookup(name).name
+        except LookupError as error:
+            raise ValueError(str(error)) from error
+
+
+class DataConfig(Source):
     train: Paths
     """Training rows: a file, folder, glob or URL, or a list of them, relative to the job file."""
     valid: Paths | None = None
@@ -29,8 +65,67 @@ class DataConfig(Section):
     """The column that GAUC groups by, usually the user. It need not be a feature."""
     weight: str | None = None
     """A column of weights, for the loss and the metrics."""
-    cache: str | None = None
-    """The folder for encoded data; `dinrec` in the user's cache folder if unset."""
+
+
+class EventsConfig(Source):
+    path: Paths
+    """The log: a file, folder, glob or URL, or a list of them, relative to the job file."""
+    user: str
+    """The column of who acted."""
+    item: str
+    """The column of what they acted on."""
+    time: str | None = None
+    """The column of when, as numbers or dates; file order if unset."""
+    day_first: bool | None = None
+    """Whether 01/02/2024 is in February. Needed only if no date in the file settles it."""
+    items: Paths | None = None
+    """A table with a row per item, joined on the item column."""
+    item_features: Names = []
+    """Columns that describe the item, from `items` or the log. They are ids unless `[features]` says otherwise."""
+    label: str | None = None
+    """A column of 0s and 1s. The log then brings its own negatives, and only its 1s enter histories."""
+    behaviour: str | None = None
+    """The column of an event's type, such as view or purchase. It becomes a field of history events."""
+    targets: list[str | int] | None = Field(None, min_length=1)
+    """The behaviours to predict; all if unset. The others only enter histories."""
+    ages: bool = False
+    """Give each history event the time gap between it and the candidate as a field."""
+    max_length: int = Field(50, ge=1, le=MAX_LIST_LENGTH)
+    """How many of the newest events a history keeps."""
+    split: Any = "last"
+    """ "last", "none", the time at which test begins, or the times at which valid and test begin."""
+    negatives: int | None = Field(None, ge=1, le=1000)
+    """Sampled negatives per event; 1 if unset. Not for logs with a label."""
+    sampling: Literal["uniform", "popularity"] = "uniform"
+    """How negatives are drawn from the items that the user never touched."""
+
+    @property
+    def samples_per_target(self) -> int:
+        return 1 if self.label else 1 + (self.negatives or 1)
+
+    @property
+    def cuts(self) -> list[Any]:
+        return [] if self.split in ("last", "none") else _listed(self.split)
+
+    @model_validator(mode="after")
+    def _keys_fit_together(self) -> Self:
+        if self.label and self.negatives:
+            raise ValueError("a log with a label has its own negatives; remove `negatives`")
+        if self.targets and not self.behaviour:
+            raise ValueError("`targets` needs `behaviour`, the column that holds them")
+        if not self.time and (self.ages or self.cuts):
+            raise ValueError("`ages` and a split by time need `time`")
+        if (
+            len(self.cuts) > 2
+            or self.split == []
+            or not all(isinstance(c, str | int | float | date) for c in self.cuts)
+        ):
+            raise ValueError('`split` must be "last", "none", or one or two dates or numbers')
+        if len(set(roles := [c for c in (self.user, self.item, self.time, self.label, self.behaviour) if c])) < len(
+            roles
+        ):
+            raise ValueError("user, item, time, label and behaviour must be different columns")
+        return self
 
 
 class Feature(Section):
@@ -53,29 +148,60 @@ class Feature(Section):
 class HistoryConfig(Section):
     columns: dict[str, str] = Field(min_length=1)
     """List columns, oldest event first, each with the id feature whose table it shares."""
-    max_length: int = Field(50, ge=1, le=MAX_HISTORY_LENGTH)
+    max_length: int = Field(50, ge=1, le=MAX_LIST_LENGTH)
     """How many of the newest events are kept."""
 
 
 class Schema(Section):
-    """Which columns a job reads, and what they mean."""
+    """Which columns a job reads, and what they mean: either impression rows or an event log."""
 
-    data: DataConfig
-    features: dict[str, Feature] = Field(min_length=1)
-    histories: dict[str, HistoryConfig] = Field(min_length=1)
+    data: DataConfig | None = None
+    events: EventsConfig | None = None
+    features: dict[str, Feature] = {}
+    histories: dict[str, HistoryConfig] = {}
+
+    @property
+    def source(self) -> Source:
+        source = self.data or self.events
+        assert source
+        return source
+
+    @cached_property
+    def all_features(self) -> dict[str, Feature]:
+        """The model's features: those declared, and those that an event log implies."""
+        if not (events := self.events):
+            return self.features
+        implied = [events.item, *events.item_features, *filter(None, [events.behaviour])]
+        ages = {AGE: Feature(kind="id", hash=AGE_ROWS)} if events.ages else {}
+        return dict.fromkeys(implied, Feature(kind="id")) | self.features | ages
+
+    @cached_property
+    def all_histories(self) -> dict[str, HistoryConfig]:
+        if not (events := self.events):
+            return self.histories
+        fields = [events.item, *events.item_features, events.behaviour, AGE]
+        columns = {name: name for name in fields if name in self.named("id")}
+        return {"events": HistoryConfig(columns=columns, max_length=events.max_length)}
 
     def named(self, *kinds: str) -> list[str]:
         """The features of these kinds, in the job's order."""
-        return [name for name, feature in self.features.items() if feature.kind in kinds]
+        return [name for name, feature in self.all_features.items() if feature.kind in kinds]
 
     def fields(self, history: str) -> list[str]:
         """The features that make up an event of `history`."""
-        return list(self.histories[history].columns.values())
+        return list(self.all_histories[history].columns.values())
 
     @model_validator(mode="after")
-    def _columns_fit_together(self) -> Self:
-        if self.data.label in self.features:
-            raise ValueError(f"features.{self.data.label}: the label can't also be a feature")
+    def _sections_fit_together(self) -> Self:
+        if self.events and (self.data or self.histories):
+            raise ValueError("[events] takes the place of [data] and [histories]")
+        if not self.events and not (self.data and self.features and self.histories):
+            raise ValueError("a job needs [data], [features] and one of [histories], or else [events]")
+        if (label := (self.data or self.events).label) in self.all_features:  # type: ignore[union-attr]
+            raise ValueError(f"features.{label}: the label can't also be a feature")
+        for name in filter(None, (self.events.item, self.events.behaviour) if self.events else ()):
+            if name not in self.named("id"):
+                raise ValueError(f'features.{name}: must have kind = "id"')
         for name, history in self.histories.items():
             for column, feature in history.columns.items():
                 place = f"histories.{name}.columns.{column}"

@@ -1,7 +1,6 @@
 """What training learnt about raw values: vocabularies and number scales. All scoring goes through it."""
 
 import json
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,9 +9,8 @@ import numpy as np
 from dinrec.inputs.config import Schema
 from dinrec.inputs.keys import scramble
 from dinrec.inputs.parsing import Parsed
-from dinrec.inputs.prefetch import ahead
 from dinrec.inputs.samples import Array, Samples
-from dinrec.inputs.vocabulary import UNSEEN, Tally, Vocabulary
+from dinrec.inputs.vocabulary import UNSEEN, Vocabulary
 
 _CLIP = 10.0
 _HIDDEN_PER_ID = 0.25
@@ -23,18 +21,25 @@ class Encoding:
     def __init__(self, folder: Path, schema: Schema) -> None:
         self.folder = folder
         self.vocabularies = {
-            name: Vocabulary(folder / str(i), schema.features[name]) for i, name in enumerate(schema.named("id", "bag"))
+            name: Vocabulary(folder / str(i), schema.all_features[name])
+            for i, name in enumerate(schema.named("id", "bag"))
         }
         self.open_features = [name for name, vocabulary in self.vocabularies.items() if not vocabulary.hashed]
         """The features that can meet an unseen id."""
-        scales = json.loads((folder / "numbers.json").read_text())
-        self._mean, self._deviation = np.array(scales["mean"]), np.array(scales["deviation"])
+        facts = json.loads((folder / "encoding.json").read_text())
+        self._mean, self._deviation = np.array(facts["mean"]), np.array(facts["deviation"])
+        self.distinct: dict[str, int] = facts["distinct"]
+        """How many different ids training had, before any hashing or `min_count`."""
+
+    def rows(self, feature: str, keys: Array) -> Array:
+        vocabulary = self.vocabularies[feature]
+        return vocabulary.rows(keys % np.uint64(vocabulary.buckets) if vocabulary.buckets else keys)
 
     def encode(self, parsed: Parsed) -> Samples:
         """Turn ids into table rows, in place, and each number into a scaled value and a flag for "missing"."""
         samples = parsed.samples
-        for name, vocabulary in self.vocabularies.items():
-            rows = vocabulary.rows(parsed.keys[name])
+        for name, keys in parsed.keys.items():
+            rows = self.vocabularies[name].rows(keys)
             for ids, _ in samples.lookups(name):
                 ids[:] = rows.take(ids)
         scaled = ((np.arcsinh(samples.numbers) - self._mean) / self._deviation).clip(-_CLIP, _CLIP)
@@ -53,37 +58,7 @@ class Encoding:
             ids[thrown < np.maximum(chance, _HIDDEN_AT_LEAST) * 2.0**64] = UNSEEN
             dice = scramble(dice)
 
-    def unseen(self, samples: Samples) -> Array:
-        """[2] how many of the samples' ids are unseen, and how many could have been."""
-        arrays = [ids for name in self.open_features for ids, _ in samples.lookups(name)]
-        return np.array([sum(np.count_nonzero(ids == UNSEEN) for ids in arrays), sum(map(len, arrays))])
-
-
-def fit_encoding(chunks: Iterable[Parsed], schema: Schema, folder: Path) -> Encoding:
-    """Count ids and measure numbers over the training chunks, of which there is at least one."""
-    folder.mkdir()
-    tallies = {
-        name: Tally(folder / str(i), name, schema.features[name]) for i, name in enumerate(schema.named("id", "bag"))
-    }
-    count, mean, squares = np.zeros((3, len(schema.named("number"))))
-
-    def counted(parsed: Parsed) -> tuple[Parsed, dict[str, Array]]:
-        return parsed, {name: parsed.samples.containing(name, len(keys)) for name, keys in parsed.keys.items()}
-
-    for (samples, keys), counts in ahead(counted, chunks):
-        for name, tally in tallies.items():
-            tally.add(keys[name], counts[name])
-        # asinh tames prices and counts, and leaves small values alone. The update is Welford's.
-        values = np.arcsinh(samples.numbers)
-        count += np.count_nonzero(~np.isnan(values), axis=0)
-        before = values - mean
-        mean += np.nansum(before, axis=0) / np.maximum(count, 1)
-        squares += np.nansum(before * (values - mean), axis=0)
-    for tally in tallies.values():
-        tally.finish()
-    deviation = np.sqrt(squares.clip(0) / np.maximum(count, 1))
-    deviation[deviation <= 1e-6 * np.abs(mean)] = 1
-    # Rounding removes the trace of where the files were cut.
-    scales = {"mean": mean.astype(np.float32).tolist(), "deviation": deviation.astype(np.float32).tolist()}
-    (folder / "numbers.json").write_text(json.dumps(scales))
-    return Encoding(folder, schema)
+    def unseen(self, samples: Samples) -> dict[str, tuple[int, int]]:
+        """For each feature with a vocabulary, how many of its ids in `unshared` samples are unseen, of how many."""
+        arrays = {name: [ids for ids, _ in samples.lookups(name)] for name in self.open_features}
+        return {name: (sum(int((a == UNSEEN).sum()) for a in ids), sum(map(len, ids))) for name, ids in arrays.items()}

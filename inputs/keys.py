@@ -27,23 +27,30 @@ def scramble(numbers: Array) -> Array:
     return x ^ (x >> np.uint64(31))
 
 
-def factorize(ids: pa.Array) -> tuple[Array, Array]:
-    """Integer or text ids as (keys, codes), where id i has the key `keys[codes[i]]`."""
-    encoded = pc.dictionary_encode(ids, null_encoding="encode")
-    return _keys(encoded.dictionary), encoded.indices.to_numpy()
+NULL_KEY = scramble(np.array([_NULL]))[0]
 
 
-def _keys(ids: pa.Array) -> Array:
+def keys_of(ids: pa.Array) -> Array:
+    """The key of each id. Text is hashed one id at a time, so pass distinct ones."""
     if pa.types.is_integer(ids.type):
         numbers = ids.fill_null(0).to_numpy()
         small = pa.array((numbers < _SMALL) & (numbers > -_SMALL))
     else:
+        binary = ids.type in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(ids.type)
+        ids = (ids if binary else ids.cast(pa.large_string())).cast(pa.large_binary())
         small = pc.match_substring_regex(ids, _SMALL_AS_TEXT).fill_null(True)
     keys = scramble(pc.if_else(small, ids, None).cast(pa.int64()).fill_null(_NULL).to_numpy())
     others = pc.invert(small)
     text = ids.filter(others)
-    if pa.types.is_integer(text.type):
-        text = text.cast(pa.string())
-    words = text.cast(pa.large_binary()).to_numpy(zero_copy_only=False)
-    keys[others.to_numpy(zero_copy_only=False)] = np.fromiter(map(xxhash.xxh3_64_intdigest, words), np.uint64)
+    words = (text.cast(pa.string()) if pa.types.is_integer(text.type) else text).cast(pa.large_binary())
+    hashes = map(xxhash.xxh3_64_intdigest, words.to_numpy(zero_copy_only=False))
+    keys[others.to_numpy(zero_copy_only=False)] = np.fromiter(hashes, np.uint64)
     return keys
+
+
+def locate(known: Array, keys: Array) -> tuple[Array, Array]:
+    """Each key's index among the sorted `known` ones, and whether it is there at all."""
+    if not len(known):
+        return np.zeros(len(keys), np.int64), np.zeros(len(keys), bool)
+    index = np.searchsorted(known, keys).clip(max=len(known) - 1)
+    return index, known[index] == keys

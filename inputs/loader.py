@@ -1,5 +1,6 @@
 """Training batches. Global batch m depends on the data, the seed and m, never on the number of ranks."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -9,9 +10,10 @@ import numpy as np
 from dinrec.inputs.keys import scramble
 from dinrec.inputs.prepare import Prepared
 from dinrec.inputs.samples import Array, Lists, Samples
+from dinrec.inputs.split import Split
 
 _RUNS_PER_BATCH = 64
-_ORDER, _HIDING, _WINDOWS = range(3)
+_ORDER, _HIDING, _WINDOWS, _NEGATIVES, _HELD_OUT = range(5)
 
 
 class Share(NamedTuple):
@@ -69,44 +71,52 @@ class Loader:
         The store is shuffled already, so an epoch shuffles short runs of it, which are cheap to read
         from a disk. The runs start elsewhere in each epoch.
         """
-        size = len(self.data.splits["train"])
+        size, unit = len(self.data.splits["train"]), self.data.splits["train"].unit
         epoch, start = divmod(step, self.steps_per_epoch)
-        length = max(1, self.batch_size // _RUNS_PER_BATCH)
+        length = unit * max(1, self.batch_size // (unit * _RUNS_PER_BATCH))
         order, turn = _epoch_order(size // length, self.seed, epoch)
         run, within = np.divmod(np.arange(start * self.batch_size, min((start + 1) * self.batch_size, size)), length)
-        return (order[run] * length + within + turn) % size
+        return (order[run] * length + within + turn * unit) % size
 
     def batch(self, step: int) -> Batch:
-        store, rows = self.data.splits["train"], self.rows(step)
-        total = store.samples.weight[rows].sum(dtype=np.float64)
-        firsts = np.arange(0, len(rows), self.share.most(len(rows)))
-        lengths = [history.offsets[rows + 1] - history.offsets[rows] for history in store.samples.histories.values()]
+        split, rows = self.data.splits["train"], self.rows(step)
         mine = rows[self.share.of(len(rows))]
-        samples = store.take(mine)
-        np.divide(samples.weight, total, out=samples.weight, casting="same_kind")
-        salt = np.random.default_rng([self.seed, _HIDING, step]).integers(1 << 62)
-        self.data.encoding.hide(samples, scramble(mine + salt))
-        return Batch(samples, len(rows), [int(np.add.reduceat(n, firsts).max()) for n in lengths])
+        samples = split.take(mine, _salt(self.seed, _NEGATIVES, step // self.steps_per_epoch))
+        samples.weight[:] = samples.weight / max(split.weights(rows).sum(dtype=np.float64), np.finfo(float).tiny)
+        self.data.encoding.hide(samples, scramble(mine + _salt(self.seed, _HIDING, step)))
+        firsts = np.arange(0, len(rows), self.share.most(len(rows)))
+        most = [int(np.add.reduceat(split.spans(name, rows)[1], firsts).max()) for name in samples.histories]
+        return Batch(samples, len(rows), most)
 
     def windows(self, step: int, history: str, length: int, keep: int) -> Windows:
         """From each long enough history of a batch: `keep` consecutive events, with random ones mixed in.
 
-        The last event stays last. The noise comes from all histories' events, so that it is as
+        The last event stays last. The noise comes from the batch's histories too, so that it is as
         popular as the pattern is.
         """
-        store, rows = self.data.splits["train"], self.rows(step)
-        events = store.samples.histories[history]
-        rows = rows[events.offsets[rows + 1] - events.offsets[rows] >= keep]
+        split = self.data.splits["train"]
+        starts, lengths = split.spans(history, self.rows(step))
+        starts, lengths = starts[lengths >= keep], lengths[lengths >= keep]
         random = np.random.default_rng([self.seed, _WINDOWS, step])
-        starts = random.integers(events.offsets[rows], events.offsets[rows + 1] - keep + 1)
-        wanted = np.tile(np.arange(length) >= length - keep, (len(rows), 1))
+        wanted = np.tile(np.arange(length) >= length - keep, (len(starts), 1))
         wanted[:, :-1] = random.permuted(wanted[:, :-1], axis=1)
-        noise = random.integers(max(1, events.offsets[-1]), size=wanted.shape)
-        mine = self.share.of(len(rows))
-        positions = np.where(wanted, starts[:, None] + wanted.cumsum(1) - 1, noise)[mine].ravel()
-        values = {name: ids[positions] for name, ids in events.values.items()}
-        store.release()
-        return Windows(Lists(np.arange(0, len(positions) + 1, length), values), wanted[mine], len(rows))
+        pattern = (starts + random.integers(lengths - keep + 1))[:, None] + wanted.cumsum(1) - 1
+        donors = random.integers(max(1, len(starts)), size=wanted.shape)
+        mine = self.share.of(len(starts))
+        positions = np.where(wanted, pattern, starts[donors] + random.integers(lengths[donors]))[mine].ravel()
+        values = {name: ids[positions] for name, ids in split.events(history).items()}
+        return Windows(Lists(np.arange(0, len(positions) + 1, length), values), wanted[mine], len(starts))
+
+
+def held_out(split: Split, seed: int) -> Iterator[Samples]:
+    """The rows of valid or test, with negatives that the seed fixes."""
+    for samples in split.in_order(_salt(seed, _HELD_OUT, 0)):
+        # Negatives that couldn't be drawn are filler, not rows.
+        yield samples if split.unit == 1 else samples.take(np.flatnonzero(samples.weight))
+
+
+def _salt(seed: int, purpose: int, number: int) -> int:
+    return int(np.random.SeedSequence([seed, purpose, number]).generate_state(1, np.uint64)[0]) >> 2
 
 
 @lru_cache(maxsize=2)

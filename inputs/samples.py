@@ -1,7 +1,7 @@
 """Encoded samples as flat arrays. A chunk of a file, a whole split and a batch are all `Samples`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -57,6 +57,8 @@ class Samples:
     group: Array
     owner: Array | None = None
     """[N] the list that each candidate has in every history; None if candidate i has list i."""
+    pointers: dict[str, Array] = field(default_factory=dict)
+    """[N] each, for targets whose item and history lie in an event log."""
 
     def __len__(self) -> int:
         return len(self.label)
@@ -71,7 +73,12 @@ class Samples:
             self.label[index],
             self.weight[index],
             self.group[index],
+            pointers={name: values[index] for name, values in self.pointers.items()},
         )
+
+    def unshared(self) -> "Samples":
+        """With a copy of its histories for each candidate."""
+        return self if self.owner is None else self.take(np.arange(len(self)))
 
     def lookups(self, feature: str) -> Iterator[tuple[Array, Lists | None]]:
         """Each array that holds ids of `feature`, with the lists that it belongs to, if any."""

@@ -9,13 +9,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dinrec.inputs.errors import UserError
-from dinrec.inputs.files import File
+from dinrec.inputs.reading.files import File, InMemory
 
 _SCORES = pa.schema({"score": pa.float64()})
 
 
 @contextmanager
-def writing_scores(out: Path, sources: Sequence[File]) -> Iterator[Callable[[pa.Table], None]]:
+def writing_scores(out: Path, sources: Sequence[File | InMemory]) -> Iterator[Callable[[pa.Table], None]]:
     """A Parquet file that takes the place of `out` only once it is whole."""
     if out.exists() and any(Path(file.path).exists() and out.samefile(file.path) for file in sources):
         raise UserError(f"{out}: the scores would overwrite the rows that they are for; choose another --out")

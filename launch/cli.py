@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -28,13 +28,40 @@ Ranks = Annotated[int, typer.Option("--nproc", min=1, max=256, help="Ranks on th
 Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting of the job.")]
 
 
+def _column(help: str, *flags: str) -> Any:
+    return typer.Option(*flags, metavar="COL", help=help)
+
+
+@app.command()
+def init(
+    file: Annotated[str, typer.Argument(help="Impression rows or an event log: a file, folder, glob or URL.")],
+    label: Annotated[str | None, _column("The column of 0s and 1s.")] = None,
+    user: Annotated[str | None, _column("The user, which GAUC groups by.", "--group", "--user")] = None,
+    item: Annotated[str | None, _column("An event log's item.")] = None,
+    time: Annotated[str | None, _column("An event log's time.")] = None,
+    items: Annotated[str | None, typer.Option(metavar="FILE", help="A table with a row per item.")] = None,
+    history: Annotated[list[str] | None, typer.Option(metavar="LIST=COL", help="A list and the ids it holds.")] = None,
+    columns: Annotated[str | None, typer.Option(metavar="A,B,...", help="Names for a file without a header.")] = None,
+) -> None:
+    """Guess a job from a sample of a file, and print it."""
+    from dinrec.inputs.guess.draft import Hints
+    from dinrec.inputs.guess.job import guess_job
+
+    histories = dict(pair.partition("=")[::2] for pair in history or [])
+    hints = Hints(label, user, item, time, items, histories, columns.split(",") if columns else None)
+    print(guess_job(file, hints), end="")
+
+
 @app.command()
 def prepare(job_file: JobFile, settings: Settings = None) -> None:
     """Encode a job's data ahead of training, and sum it up. This needs no GPU."""
+    from rich.console import Console
+
     from dinrec.inputs.prepare import prepare
+    from dinrec.inputs.summary import summarise
     from dinrec.trainer.job import parse_overrides
 
-    prepare(trainer.load_job(job_file, parse_overrides(settings or [])))
+    Console().print(*summarise(prepare(trainer.load_job(job_file, parse_overrides(settings or [])))))
 
 
 @app.command()
@@ -109,7 +136,7 @@ def main() -> None:
 
 
 def _check_inputs(run: Path, data: str | None) -> None:
-    from dinrec.inputs.files import find
+    from dinrec.inputs.reading.files import find
     from dinrec.trainer.run import Run
 
     Run(run).job()

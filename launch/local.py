@@ -31,5 +31,7 @@ def _rank(rank: int, work: Callable[[], object], store: str, ranks: int) -> None
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
+    # Under "spawn" the lock that Numba makes would outlive a rank's quick exit, and be reported as leaked.
+    mp.set_start_method("fork", force=True)
     show_log()
     run_rank(work, dist.FileStore(store, ranks), rank, ranks)

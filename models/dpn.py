@@ -24,8 +24,7 @@ class DPN(DIN):
         self.history, self.options, self.paper = history, config.dpn, config.paper
         self.encoder = nn.Linear(config.dpn.keep * width, width)
         self.unit = activation_unit(config, width) if config.dpn.pattern_attention else None
-        refiner_width = width // config.dim * config.dpn.refiner_dim
-        self.refiner = Refiner(refiner_width, config.dpn.window) if config.refines else None
+        self.refiner = Refiner(widths.refiner, config.dpn.window) if config.refines else None
 
     def summarise(self, name: str, history: History, attended: Attended) -> list[Tensor]:
         parts = super().summarise(name, history, attended)

@@ -25,7 +25,8 @@ class Inputs(NamedTuple):
 
 
 class Widths(NamedTuple):
-    """F, and each history's D."""
+    """F, each history's D, and R."""
 
     features: int
     histories: dict[str, int]
+    refiner: int = 0

@@ -11,20 +11,24 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dinrec.inputs import columns, files, store, vocabulary
+from dinrec.inputs import store, tally, vocabulary
+from dinrec.inputs.config import Source
 from dinrec.inputs.errors import UserError
-from dinrec.inputs.keys import factorize
 from dinrec.inputs.loader import Loader, Share
 from dinrec.inputs.parsing import parse_files
 from dinrec.inputs.prepare import prepare
+from dinrec.inputs.reading import chunk, columns, files
 from dinrec.inputs.samples import Lists, Samples, offsets_of
 from dinrec.trainer import load_job
 from jobs import changed, command, rows, write_job
 
 
 def keys(values, kind=None):
-    chunk = files.Chunk(pa.record_batch({"id": pa.array(values, kind)}), "file", 0)
-    return np.take(*factorize(columns.ids(chunk, "id"))).tolist()
+    return (
+        columns.ids(chunk.Chunk(pa.record_batch({"id": pa.array(values, kind)}), "file", Source()), "id")
+        .each()
+        .tolist()
+    )
 
 
 def prepared(folder, settings=None, **splits):
@@ -62,8 +66,8 @@ def test_an_id_is_the_same_in_every_type(number):
 @pytest.mark.parametrize("in_pieces", [False, True])
 def test_counts_are_samples_that_contain_the_id(tmp_path, monkeypatch, in_pieces):
     if in_pieces:
-        monkeypatch.setattr(files, "CHUNK_VALUES", 500)
-        monkeypatch.setattr(vocabulary, "_MERGE_KEYS", 40)
+        monkeypatch.setattr(chunk, "CHUNK_VALUES", 500)
+        monkeypatch.setattr(tally, "_MERGE_KEYS", 40)
     table = changed(rows(300, items=200), weight=[0.0, 1, 2] * 100)
     encoding = prepared(tmp_path, train=table).encoding
     kept = [row for row in table.to_pylist() if row["weight"]]
@@ -226,7 +230,7 @@ def at_row_41(value, usual):
     [
         ({"label": at_row_41(None, 1)}, "column 'label', row 41: a label must be 0 or 1, found null"),
         ({"label": at_row_41(-1, 1)}, "column 'label', row 41: a label must be 0 or 1, found -1"),
-        ({"label": at_row_41("yes", "1")}, "column 'label', row 41: expected a number, found 'yes'"),
+        ({"label": at_row_41("maybe", "1")}, "column 'label', row 41: expected a number, found 'maybe'"),
         ({"price": at_row_41(np.inf, 1.0)}, "column 'price', row 41: a number must be finite"),
         ({"price": [[1.0]] * 50}, "column 'price': expected numbers"),
         ({"weight": at_row_41(-1, 1)}, "column 'weight', row 41: a weight must be"),
@@ -241,7 +245,7 @@ def at_row_41(value, usual):
     ],
 )
 def test_bad_values_are_named_by_file_column_and_row(tmp_path, monkeypatch, damage, message):
-    monkeypatch.setattr(files, "CHUNK_VALUES", 400)
+    monkeypatch.setattr(chunk, "CHUNK_VALUES", 400)
     with pytest.raises(UserError, match=f"valid.parquet: {message}"):
         prepared(tmp_path, valid=changed(rows(50), **damage))
 

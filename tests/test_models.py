@@ -9,7 +9,7 @@ import reference
 from dinrec.models import DIN, DPN, Base, Dice, History, Inputs, ModelConfig, Refiner, Segments, Widths
 from dinrec.models.ops.attention import top
 
-WIDTHS = Widths(5, {"clicks": 8, "purchases": 4})
+WIDTHS = Widths(5, {"clicks": 8, "purchases": 4}, refiner=16)
 LENGTHS = {"clicks": [0, 1, 2, 4, 7, 40, 5], "purchases": [2, 0, 0, 3, 1, 9, 0]}
 VARIANTS = {
     "base": {"name": "base"},

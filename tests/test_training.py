@@ -176,7 +176,7 @@ def test_a_run_folder_is_never_overwritten_or_mixed(tmp_path):
     with pytest.raises(UserError, match="not a run folder"):
         train(load_job(job_file), tmp_path)
     pq.write_table(rows(251, seed=4), tmp_path / "train.parquet")
-    with pytest.raises(UserError, match=r"the rows of data.train changed"):
+    with pytest.raises(UserError, match=r"its train rows changed"):
         train(load_job(job_file), out)
     assert contents(out) == before
 

@@ -1,10 +1,9 @@
 """A job: every section of its TOML file, checked."""
 
-import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Literal, Self, TypeGuard, get_args
 
@@ -12,11 +11,13 @@ import tomli_w
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from dinrec.embeddings.config import EmbeddingsConfig
-from dinrec.inputs.config import Schema, Section
+from dinrec.inputs.config import AGE, Schema, Section
 from dinrec.inputs.errors import UserError
+from dinrec.inputs.prepare import keep_table
+from dinrec.inputs.reading.files import full_name, is_table
 from dinrec.models.config import ModelConfig
 
-_PATHS = {"data": ("train", "valid", "test", "cache")}
+_PATHS = {"data": ("train", "valid", "test", "cache"), "events": ("path", "items", "cache")}
 
 
 class TrainConfig(Section):
@@ -55,22 +56,32 @@ class Job(Schema):
 
     @property
     def pattern_history(self) -> str:
-        return self.model.dpn.history or next(iter(self.histories))
+        return self.model.dpn.history or next(iter(self.all_histories))
+
+    @property
+    def refiner_fields(self) -> list[str]:
+        """The refinement network sees a window alone, and so no ages, which depend on the candidate."""
+        return [name for name in self.fields(self.pattern_history) if name != AGE]
 
     def to_toml(self) -> str:
         return tomli_w.dumps(self.model_dump(exclude_none=True))
 
     @model_validator(mode="after")
     def _pattern_history_exists(self) -> Self:
-        if self.pattern_history not in self.histories:
-            raise ValueError(f"model.dpn.history: {self.pattern_history!r} is not among {list(self.histories)}")
+        if self.pattern_history not in self.all_histories:
+            raise ValueError(f"model.dpn.history: {self.pattern_history!r} is not among {list(self.all_histories)}")
         return self
 
 
-def load_job(path: str | PathLike[str], overrides: Mapping[str, Any] | None = None) -> Job:
-    """Read a job file. `overrides` maps dotted keys to values, such as `{"model.name": "dpn"}`."""
+def load_job(source: str | PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Job:
+    """Read a job from its file, or from nested dicts of the same shape.
+
+    `overrides` maps dotted keys to values, such as `{"model.name": "dpn"}`. An Arrow table or a DataFrame
+    may stand wherever a job names data files.
+    """
+    path = Path("job" if isinstance(source, Mapping) else source)
     try:
-        settings = tomllib.loads(Path(path).read_text("utf-8-sig"))
+        settings = _copied(source) if isinstance(source, Mapping) else tomllib.loads(path.read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
         raise UserError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
     for key, value in (overrides or {}).items():
@@ -80,10 +91,11 @@ def load_job(path: str | PathLike[str], overrides: Mapping[str, Any] | None = No
             table = table.setdefault(section, {})
             if not isinstance(table, dict):
                 raise UserError(f"{key}: {section} is a value, not a section")
-        table[name] = value
+        table[name] = _copied(value)
     for section, keys in _PATHS.items():
         if isinstance(table := settings.get(section, {}), dict):
-            table.update({key: _anchored(table[key], Path(path).parent) for key in keys if key in table})
+            table.update({key: _anchored(table[key], path.parent) for key in keys if key in table})
+            table.update({key: keep_table(table[key], table.get("cache")) for key in keys if is_table(table.get(key))})
     try:
         return Job.model_validate(settings)
     except ValidationError as error:
@@ -104,12 +116,14 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
+def _copied(value: Any) -> Any:
+    return {key: _copied(item) for key, item in value.items()} if isinstance(value, Mapping) else value
+
+
 def _anchored(value: Any, folder: Path) -> Any:
     if isinstance(value, list):
         return [_anchored(item, folder) for item in value]
-    if isinstance(value, PathLike) or (isinstance(value, str) and not re.match(r"\w+(://|::)", value)):
-        return str(folder.resolve() / Path(value).expanduser())
-    return value
+    return full_name(fspath(value), folder) if isinstance(value, str | PathLike) else value
 
 
 def _describe(problem: Mapping[str, Any]) -> str:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dinrec.inputs.errors import UserError
-from dinrec.inputs.loader import Loader
+from dinrec.inputs.loader import Loader, held_out
 from dinrec.inputs.prepare import Prepared, prepare
 from dinrec.trainer.checkpoints import Checkpoints
 from dinrec.trainer.job import Job
@@ -28,7 +28,6 @@ from dinrec.trainer.step import Stepper
 log = logging.getLogger("dinrec")
 
 _STEPS_PER_REPORT = {"cpu": 20, "cuda": 200}
-_ROWS_PER_CHUNK = 65_536
 
 
 def train(job: Job, out: str | PathLike[str]) -> dict[str, Any]:
@@ -40,6 +39,7 @@ def train(job: Job, out: str | PathLike[str]) -> dict[str, Any]:
     with joined() as ranks, ExitStack() as held:
         ranks.from_leader(lambda: run.check(job))
         data = prepare(job)
+        ranks.barrier()  # nodes with caches of their own may finish far apart
         training = Training(job, data, run, ranks)
         if ranks.leads:
             held.enter_context(run.claim(job, data))
@@ -138,7 +138,7 @@ class Training:
 
     def _measure(self, split: str, step: int) -> Metrics:
         try:
-            metrics = self.scorer.measure(self.data.splits[split].in_order(_ROWS_PER_CHUNK))
+            metrics = self.scorer.measure(held_out(self.data.splits[split], self.config.seed))
         except FloatingPointError:
             _diverged("a score", step)
         if self.monitor:

@@ -28,6 +28,7 @@ class Batch(NamedTuple):
     request: Request
     refiner_request: Request | None
     numbers: Tensor
+    real: Tensor
     offsets: dict[str, Tensor]
     """[B + 1] for each history."""
     shared: dict[str, Tensor]
@@ -42,7 +43,8 @@ class Model:
         dim = job.model.dim
         widths = Widths(
             dim * len(job.named("id", "bag")) + 2 * len(job.named("number")),
-            {name: dim * len(job.fields(name)) for name in job.histories},
+            {name: dim * len(job.fields(name)) for name in job.all_histories},
+            job.model.dpn.refiner_dim * len(job.refiner_fields),
         )
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(job.train.seed)
@@ -51,7 +53,7 @@ class Model:
             self.tables = Tables(tables, dim, job.embeddings, device)
             self.refiner_tables = None
             if job.model.refines:
-                tables = {name: tables[name] for name in job.fields(job.pattern_history)}
+                tables = {name: tables[name] for name in job.refiner_fields}
                 self.refiner_tables = Tables(tables, job.model.dpn.refiner_dim, job.embeddings, device)
         assert dist.group.WORLD is not None
         share_statistics(self.tower, dist.group.WORLD)
@@ -68,7 +70,7 @@ class Model:
         shards = [s.tensor for t in self.all_tables().values() for w in t.weights().values() for s in w.local_shards()]
         return all(tensor.sum().isfinite() for tensor in (*self.tower.state_dict().values(), *shards))
 
-    def load(self, samples: Samples, stride: int) -> Batch:
+    def load(self, samples: Samples, stride: int, *, training: bool = False) -> Batch:
         """Pack and upload the samples; safe in any thread. `stride` is the most samples that any rank has."""
         offsets, shared = {}, {}
         for name, history in samples.histories.items():
@@ -81,6 +83,7 @@ class Model:
             self.tables.request([samples.ids, *(h.values for h in samples.histories.values())], samples.bags, stride),
             self.refiner_request(samples.histories[self.job.pattern_history]) if self.refiner_tables else None,
             upload(np.ascontiguousarray(samples.numbers), self.device),
+            upload(samples.weight > 0 if training else np.ones(len(samples), bool), self.device),
             offsets,
             shared,
         )
@@ -94,7 +97,7 @@ class Model:
             job, count = self.job, len(batch.numbers)
             (singles, *all_events), bags = lookup()
             single, histories = dict(zip(job.named("id"), singles.split(job.model.dim, 1), strict=True)), {}
-            for name, *events in zip(job.histories, all_events, strict=True):
+            for name, *events in zip(job.all_histories, all_events, strict=True):
                 if refiner_lookup and name == job.pattern_history:
                     with torch.no_grad():
                         events.append(refiner_lookup())
@@ -103,13 +106,13 @@ class Model:
                 candidate = torch.cat([single[field] for field in job.fields(name)], 1)
                 histories[name] = History(events[0], batch.offsets[name], candidate, *events[1:])
             features = torch.cat([singles, *(bag[:count] for bag in bags), batch.numbers], 1)
-            return Inputs(features, histories, torch.ones(count, dtype=torch.bool, device=self.device))
+            return Inputs(features, histories, batch.real)
 
         return receive
 
     def refiner_request(self, events: Lists) -> Request:
         assert self.refiner_tables
-        return self.refiner_tables.request([events.values], {}, 0)
+        return self.refiner_tables.request([{name: events.values[name] for name in self.job.refiner_fields}], {}, 0)
 
     def send_to_refiner(self, request: Request) -> Callable[[], Tensor]:
         """Like `send`, for the [P, R] events that the refinement network sees."""
@@ -119,5 +122,5 @@ class Model:
 
 
 def _table(job: Job, encoding: Encoding, feature: str) -> Table:
-    in_histories = sum(h.max_length / 2 for name, h in job.histories.items() if feature in job.fields(name))
-    return Table(encoding.vocabularies[feature].counts, job.features[feature].kind == "bag", 1 + in_histories)
+    in_histories = sum(h.max_length / 2 for name, h in job.all_histories.items() if feature in job.fields(name))
+    return Table(encoding.vocabularies[feature].counts, job.all_features[feature].kind == "bag", 1 + in_histories)

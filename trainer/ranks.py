@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +15,8 @@ from torch import Tensor
 from dinrec.inputs.loader import Share
 
 T = TypeVar("T")
+_HOST_PATIENCE = timedelta(days=7)
+"""Hosts wait for each other through the slow parts, such as preparing the data."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,9 @@ class Ranks:
         if self.size > 1:
             dist.broadcast_object_list(box, 0, self.host)
         return box[0]
+
+    def barrier(self) -> None:
+        dist.barrier(self.host)
 
     def anywhere(self, flag: bool) -> bool:
         """Whether any rank has the flag set."""
@@ -81,7 +87,7 @@ def joined() -> Iterator[Ranks]:
     owned = not dist.is_initialized()
     if owned:
         connect(*launcher_store())
-    host = dist.new_group(backend="gloo")
+    host = dist.new_group(backend="gloo", timeout=_HOST_PATIENCE)
     _calm_gloo()
     try:
         yield Ranks(dist.get_rank(), dist.get_world_size(), _device(), host)

@@ -19,6 +19,7 @@ FORMAT = 1
 
 _MAY_CHANGE = {
     "data": {"train", "valid", "test", "cache"},  # the data's content is compared instead of its paths
+    "events": {"path", "items", "cache"},
     "embeddings": {"sharding"},
     "train": {"epochs", "max_steps", "patience", "checkpoint_every", "compile", "cuda_graph"},
 }
@@ -59,7 +60,7 @@ class Run:
             changes = ["the order of its features or histories changed"]
         if not changes and data:
             old, new = self._read_manifest()["data"], data.digests()
-            changes = [f"the rows of data.{name} changed" for name in old | new if old.get(name) != new.get(name)]
+            changes = [f"its {name} rows changed" for name in old | new if old.get(name) != new.get(name)]
         if changes:
             raise UserError(f"{self.folder} holds another job: {'; '.join(changes)}. Choose another --out.")
 
@@ -79,7 +80,7 @@ class Run:
             self._write("job.toml", job.to_toml())
             if not any(self.checkpoints.glob("step-*")):
                 shutil.rmtree(self.folder / "encoding", ignore_errors=True)
-                shutil.copytree(data.encoding.folder, self.folder / "encoding")
+                shutil.copytree(data.encoding.folder, self.folder / "encoding", copy_function=_link_or_copy)
                 self._write("run.json", json.dumps({"format": FORMAT, "data": data.digests()}, indent=2))
             yield
 
@@ -99,6 +100,14 @@ class Run:
         if manifest["format"] > FORMAT:
             raise UserError(f"{self.folder} has format {manifest['format']}, which needs a newer dinrec")
         return manifest
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    """The cache never changes a file, so a run can share it where both are on one disk."""
+    try:
+        Path(target).hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 def _settings(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,19 +1,21 @@
 """Scoring rows with a model, for validation and for a finished run."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from os import PathLike, fspath
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from os import PathLike
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import torch
 
+from dinrec.inputs.candidates import encoded
 from dinrec.inputs.encoding import Encoding
 from dinrec.inputs.errors import UserError
-from dinrec.inputs.files import find
-from dinrec.inputs.parsing import parse_files
+from dinrec.inputs.loader import held_out
 from dinrec.inputs.prefetch import ahead
+from dinrec.inputs.prepare import prepare
+from dinrec.inputs.reading.files import Data, sources
 from dinrec.inputs.samples import Array, Samples
 from dinrec.inputs.scores import writing_scores
 from dinrec.trainer.checkpoints import Checkpoints
@@ -22,8 +24,6 @@ from dinrec.trainer.model import Batch, Model
 from dinrec.trainer.ranks import Ranks, joined
 from dinrec.trainer.run import Run
 from dinrec.trainer.speed import kernels, reuse_freed_memory
-
-Data = str | PathLike[str] | Sequence[str | PathLike[str]]
 
 # Per rank: small enough for a CPU's cache, and large enough to fill a GPU.
 _EVENTS_PER_BATCH = {"cpu": 32_768, "cuda": 1_048_576}
@@ -36,9 +36,6 @@ class Scorer:
 
     def __init__(self, model: Model, encoding: Encoding, ranks: Ranks) -> None:
         self.model, self.encoding, self.ranks = model, encoding, ranks
-
-    def read(self, patterns: Sequence[str], *, labelled: bool) -> Iterator[Samples]:
-        return ahead(self.encoding.encode, parse_files(find(patterns), self.model.job, labelled=labelled))
 
     def logits(self, chunk: Samples) -> Array:
         def load(rows: Array) -> tuple[Batch, int]:
@@ -62,16 +59,17 @@ class Scorer:
     def measure(self, chunks: Iterable[Samples]) -> Metrics:
         columns, unseen = [], np.zeros(2, np.int64)
         for chunk in chunks:
-            logits = self.logits(chunk)
+            logits = self.logits(chunk := chunk.unshared())
             if self.ranks.leads:
                 columns.append((logits, chunk.label, chunk.weight, chunk.group))
-                unseen += self.encoding.unseen(chunk)
+                unseen += np.array([(0, 0), *self.encoding.unseen(chunk).values()]).sum(0)
 
         def on_leader() -> Metrics:
             if not any(weight.any() for _, _, weight, _ in columns):
                 raise UserError("there are no rows to evaluate, or only rows of weight 0")
             logit, label, weight, group = map(np.concatenate, zip(*columns, strict=True))
-            metrics = measure(logit, label, weight, group if self.model.job.data.group else None)
+            data = self.model.job.data
+            metrics = measure(logit, label, weight, None if data and not data.group else group)
             return metrics | {"unseen_share": float(unseen[0] / max(unseen[1], 1))}
 
         return self.ranks.from_leader(on_leader)
@@ -79,26 +77,33 @@ class Scorer:
 
 def evaluate(run: str | PathLike[str], data: Data | None = None) -> Metrics:
     """The metrics of a run's best checkpoint on `data`; by default on the job's test rows, or else its valid rows."""
-    config = Run(run).job().data
-    patterns = _patterns(data) if data else config.test or config.valid
-    if not patterns:
-        raise UserError(f"{run}: the job has neither data.test nor data.valid; name a file with --data")
+    job = Run(run).job()
+    if data is None and job.data:
+        data = job.data.test or job.data.valid
     with _opened(Run(run)) as scorer:
-        return scorer.measure(scorer.read(patterns, labelled=True))
+        if data is not None:
+            return scorer.measure(encoded(sources(data), job, scorer.encoding, labelled=True))
+        splits = {}
+        if job.events:
+            Run(run).check(job, prepared := prepare(job))
+            splits = prepared.splits
+        if not (name := next((name for name in ("test", "valid") if name in splits), None)):
+            raise UserError(f"{run}: the job has neither test nor valid rows; name a file with --data")
+        return scorer.measure(held_out(splits[name], job.train.seed))
 
 
-def predict(run: str | PathLike[str], data: Data, out: str | PathLike[str]) -> None:
-    """Write a Parquet file whose column `score` has the click probability of each row of `data`, in order."""
-    patterns = _patterns(data)
+def predict(run: str | PathLike[str], data: Data, out: str | PathLike[str] | None = None) -> Array | None:
+    """The click probability of each row of `data`, in order: returned, or streamed to `out` as the column `score`."""
+    files = sources(data)
     with _opened(Run(run)) as scorer:
-        scores = (probability(scorer.logits(chunk)) for chunk in scorer.read(patterns, labelled=False))
-        if not scorer.ranks.leads:
-            for _ in scores:
-                pass
-            return
-        with writing_scores(Path(out), find(patterns)) as write:
+        chunks = encoded(files, scorer.model.job, scorer.encoding, labelled=False)
+        scores = (probability(scorer.logits(chunk)) for chunk in chunks)
+        if out is None:
+            return np.concatenate([np.empty(0), *scores])
+        with writing_scores(Path(out), files) if scorer.ranks.leads else nullcontext(lambda table: None) as write:
             for score in scores:
                 write(pa.table({"score": score}))
+    return None
 
 
 @contextmanager
@@ -115,7 +120,3 @@ def _opened(run: Run) -> Iterator[Scorer]:
         checkpoints.load(best, model.state())
         reuse_freed_memory()
         yield Scorer(model, encoding, ranks)
-
-
-def _patterns(data: Data) -> list[str]:
-    return [fspath(data)] if isinstance(data, str | PathLike) else [fspath(path) for path in data]

@@ -57,12 +57,14 @@ class Clicks(Stage):
         super().__init__(model, loader)
         self.tables, self.steps = model.tables, model.job.train.epochs * loader.steps_per_epoch
         self.parameters = {name: p for name, p in model.tower.named_parameters() if not name.startswith("refiner.")}
-        store = loader.data.splits["train"]
-        self.events_per_sample = 1 + sum(h.offsets[-1] for h in store.samples.histories.values()) / len(store)
+        split = loader.data.splits["train"]
+        self.events_per_sample = 1 + sum(
+            split.spans(name, split.spread(4096))[1].mean() for name in model.job.all_histories
+        )
 
     def load(self, step: int) -> Loaded:
         samples, total, most = self.loader.batch(step)
-        batch = self.model.load(samples, self.loader.share.most(total))
+        batch = self.model.load(samples, self.loader.share.most(total), training=True)
         targets = tuple(upload(array, self.model.device) for array in (samples.label, samples.weight))
         return Loaded(lambda: self.model.send(batch), targets, most if total == self.loader.batch_size else None)
 

@@ -1,0 +1,1 @@
+"""Event logs: who did what and when, turned into samples that point into the log."""

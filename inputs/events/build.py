@@ -1,0 +1,200 @@
+"""Preparing an event log: one pass over the sorted events, then counts, negatives and encoding."""
+
+import logging
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from dinrec.inputs.config import AGE, AGE_ROWS, Schema
+from dinrec.inputs.encoding import Encoding
+from dinrec.inputs.errors import UserError
+from dinrec.inputs.events.columns import column_of, context_features, item_features, keyed_samples
+from dinrec.inputs.events.counts import Counter
+from dinrec.inputs.events.negatives import write_negatives
+from dinrec.inputs.events.sorting import BLOCK_EVENTS, SortedLog
+from dinrec.inputs.events.split import open_splits
+from dinrec.inputs.events.timeline import SPLITS, Timeline, cut_times, lay_out
+from dinrec.inputs.fitting import Fitting, count_unseen, sample_counts
+from dinrec.inputs.keys import NULL_KEY, keys_of
+from dinrec.inputs.mapped import Arrays, ArraysWriter
+from dinrec.inputs.parsing import Parsed, parse_keyed
+from dinrec.inputs.prefetch import ahead
+from dinrec.inputs.reading.files import File
+from dinrec.inputs.samples import Array, Samples, offsets_of
+from dinrec.inputs.store import StoreWriter, write_store
+
+log = logging.getLogger("dinrec")
+
+_ROWS_FOR_UNSEEN = 200_000
+
+
+def build_events(schema: Schema, files: dict[str, list[File]], folder: Path) -> None:
+    (scratch := folder / "scratch").mkdir()
+    source = SortedLog(schema, files, scratch)
+    builder = _Builder(schema, source, folder)
+    for block in source.blocks():
+        builder.add(block)
+    log.info("Encoding the events")
+    encoding = builder.finish()
+    shutil.rmtree(scratch)
+    train = open_splits(folder, schema, encoding)["train"]
+    rows = train.spread(_ROWS_FOR_UNSEEN)
+    chunks = (train.take(part).unshared() for part in np.array_split(rows, 1 + len(rows) // 4096))
+    count_unseen(chunks, encoding, len(train) / len(rows))
+
+
+class _Builder:
+    def __init__(self, schema: Schema, source: SortedLog, folder: Path) -> None:
+        assert schema.events
+        self.schema, self.config, self.folder = schema, schema.events, folder
+        self.cuts = cut_times(self.config, *source.time_range()) if self.config.cuts else np.empty(0)
+        table = source.catalogue()
+        self.item_keys, self.listed = table[0].to_numpy(), table["listed"].to_numpy(zero_copy_only=False)
+        self.catalogue = parse_keyed(keyed_samples(table, item_features(schema), schema), schema)
+        self.fitting = Fitting(schema, folder / "encoding")
+        self.events, self.touched = (ArraysWriter(folder / "scratch" / name) for name in ("events", "touched"))
+        self.targets = {name: StoreWriter(folder / "scratch" / name) for name in SPLITS}
+        self.users = self.remembered = 0
+        self.draws: list[Array] = []
+        self.trained_on, self.popularity, self.positives = self.listed.copy(), *np.zeros((2, len(table)))
+        self.in_history = {name: np.zeros(len(self.catalogue.keys[name])) for name in self.catalogue.samples.ids}
+        self.as_candidate = {name: np.zeros_like(counts) for name, counts in self.in_history.items()}
+        self.ages = np.zeros(AGE_ROWS)
+        self.behaviours_found = np.zeros(len(self.config.targets or []), bool)
+
+    def add(self, block: pa.RecordBatch) -> None:
+        config = self.config
+        users, time = block["who"].to_numpy(), block["time"].to_numpy()
+        distinct, index = np.unique(block["item"].to_numpy(), return_inverse=True)
+        item = np.searchsorted(self.item_keys, distinct).astype(np.int32)[index]
+        label = block["label"].to_numpy() if config.label else None
+        timeline = lay_out(users, time, self._wanted(block), label, self.cuts, config)
+        self.events.append(("users",), users[timeline.firsts])
+        self.events.append_offsets(("offsets",), timeline.offsets)
+        self.events.append(("time",), time[timeline.remembered])
+        self.events.append(("item",), item[timeline.remembered])
+        pointers = {"item": item, "end": timeline.end + self.remembered, "length": timeline.length.astype(np.int32)}
+        context = keyed_samples(block, context_features(self.schema), self.schema)
+        context = replace(
+            context,
+            label=context.label if label is None else label,
+            group=(timeline.user + self.users).astype(np.uint64),
+            pointers=pointers | ({"time": time} if config.ages else {}),
+        )
+        for period, name in enumerate(SPLITS):
+            targets = context.take(np.flatnonzero(timeline.target & (timeline.period == period)))
+            self.targets[name].append(targets)
+            if name == "train":
+                parsed = parse_keyed(targets, self.schema)
+                self.fitting.add(parsed, {k: n * config.samples_per_target for k, n in sample_counts(parsed).items()})
+        self._count(block, timeline, item)
+        if not config.label:
+            self._note_touched(timeline, item)
+        self.users, self.remembered = self.users + len(timeline.firsts), self.remembered + int(timeline.offsets[-1])
+
+    def finish(self) -> Encoding:
+        config, stores = self.config, {name: writer.finish() for name, writer in self.targets.items()}
+        if not self.behaviours_found.all():
+            absent = (config.targets or [])[self.behaviours_found.argmin()]
+            raise UserError(f"events.targets: no event has {absent!r} in the column {config.behaviour!r}")
+        if not len(stores["train"]):
+            raise UserError(
+                "events: no event is left to train on. A target needs an earlier event of its user, and "
+                'split = "last" holds out each user\'s last two. Check `user` and `time`, or choose another `split`.'
+            )
+        self._fit_catalogue(np.zeros(len(self.item_keys)) if config.label else self._write_negatives())
+        if config.ages:
+            ages = Parsed(self.catalogue.samples.take(np.arange(0)), {AGE: np.arange(AGE_ROWS, dtype=np.uint64)}, {})
+            self.fitting.add(ages, {AGE: self.ages * config.samples_per_target})
+        encoding = self.fitting.finish()
+        self._write_log(self.events.finish(), encoding)
+        for name, store in stores.items():
+            if len(store):
+                chunks = store.shuffled() if name == "train" else store.in_order()
+                write_store(
+                    ahead(lambda keyed: encoding.encode(parse_keyed(keyed, self.schema)), chunks), self.folder / name
+                )
+        return encoding
+
+    def _wanted(self, block: pa.RecordBatch) -> Array:
+        if not (self.config.behaviour and self.config.targets):
+            return np.ones(len(block), bool)
+        behaviours = block[column_of(self.config.behaviour, self.schema)].to_numpy()
+        matches = behaviours == keys_of(pa.array(list(map(str, self.config.targets))))[:, None]
+        self.behaviours_found |= matches.any(1)
+        return matches.any(0)
+
+    def _count(self, block: pa.RecordBatch, timeline: Timeline, item: Array) -> None:
+        config, counter = self.config, Counter(timeline, self.config.max_length)
+        self.trained_on[item[timeline.period == 0]] = True
+        np.add.at(self.popularity, item[(timeline.period == 0) & timeline.remembered], 1.0)
+        np.add.at(self.positives, item[counter.targets], 1.0)
+        for name, codes in self.catalogue.samples.ids.items():
+            counter.add_field(codes[item], self.in_history[name], self.as_candidate[name])
+        if config.ages:
+            counter.add_ages(block["time"].to_numpy(), self.ages)
+        if name := config.behaviour:
+            keyed = keyed_samples(block, [name], self.schema)
+            self.events.append(("behaviour",), keyed.ids[name][timeline.remembered])
+            # A candidate has no behaviour yet. It gets the null id, which is appended here to have a code.
+            parsed = parse_keyed(replace(keyed, ids={name: np.append(keyed.ids[name], NULL_KEY)}), self.schema)
+            codes, counts = parsed.samples.ids[name], np.zeros(len(parsed.keys[name]))
+            counter.add_field(codes[:-1], counts, None)
+            counts[codes[-1]] = len(counter.targets)
+            self.fitting.add(parsed, {name: counts * config.samples_per_target})
+        draws = np.bincount(timeline.user[counter.targets], minlength=len(timeline.firsts))
+        self.draws.append(draws * (config.samples_per_target - 1))
+
+    def _note_touched(self, timeline: Timeline, item: Array) -> None:
+        """Each user's distinct items, with the first period that must avoid them."""
+        period = timeline.period if self.config.cuts else 0
+        triples = np.sort((timeline.user << 33) | (item.astype(np.int64) << 2) | period)
+        triples = triples[np.diff(triples >> 2, prepend=-1) != 0]
+        self.touched.append_offsets(("offsets",), offsets_of(np.bincount(triples >> 33)))
+        self.touched.append(("item",), (triples >> 2 & 0x7FFFFFFF).astype(np.int32))
+        self.touched.append(("period",), (triples & 3).astype(np.uint8))
+
+    def _write_negatives(self) -> Array:
+        """Training draws from the items known by then, and the others from all. Returns what training expects."""
+        touched, draws = self.touched.finish(), np.concatenate(self.draws)
+        weights = 1 + self.popularity.astype(np.int64) * (self.config.sampling == "popularity")
+        for period in (1, 2):
+            write_negatives(touched, period, weights, draws, self.folder / f"{SPLITS[period]}-negatives")
+        return write_negatives(touched, 0, weights * self.trained_on, draws, self.folder / "train-negatives")
+
+    def _fit_catalogue(self, negatives: Array) -> None:
+        """Count the items' features, given how often each item is expected as a negative."""
+        samples, keys, _ = self.catalogue
+        each, counts = self.config.samples_per_target, {}
+        for name, codes in samples.ids.items():
+            drawn = np.bincount(codes, negatives, len(keys[name]))
+            # A negative is never an item of its history, but it may well share a category with one.
+            shared = 0 if name == self.config.item else drawn / max(negatives.sum(), 1) * (each - 1)
+            counts[name] = self.in_history[name] * (each - shared) + self.as_candidate[name] + drawn
+        for name, bag in samples.bags.items():
+            pairs = np.unique(np.repeat(np.arange(len(samples)), bag.lengths) << 32 | bag.values[name])
+            counts[name] = np.bincount(pairs & 0xFFFFFFFF, (self.positives + negatives)[pairs >> 32], len(keys[name]))
+        self.fitting.add(
+            self.catalogue._replace(samples=replace(samples, numbers=samples.numbers[self.trained_on])), counts
+        )
+
+    def _write_log(self, events: Arrays, encoding: Encoding) -> None:
+        """Beside the encoding, since scoring needs the log too."""
+        catalogue: Samples = encoding.encode(self.catalogue)
+        write_store([replace(catalogue, group=self.item_keys)], encoding.folder / "catalogue")
+        writer = ArraysWriter(encoding.folder / "log")
+        for start in range(0, max(self.users + 1, self.remembered), BLOCK_EVENTS):
+            piece = {name: array[start : start + BLOCK_EVENTS] for name, array in events.under().items()}
+            for name in ("users", "offsets", "time"):
+                writer.append((name,), piece[name])
+            for name, rows in catalogue.ids.items():
+                writer.append(("fields", name), rows[piece["item"]])
+            if self.config.behaviour:
+                writer.append(
+                    ("fields", self.config.behaviour), encoding.rows(self.config.behaviour, piece["behaviour"])
+                )
+            events.release()
+        writer.finish()

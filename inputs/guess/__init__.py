@@ -1,0 +1,1 @@
+"""`dinrec init`: a job, guessed from a sample of a file."""

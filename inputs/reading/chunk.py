@@ -1,0 +1,50 @@
+"""What every format's reader gives, and the limits that they share."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import pyarrow as pa
+
+from dinrec.inputs.config import Source
+from dinrec.inputs.errors import UserError
+from dinrec.inputs.samples import Array
+
+MAX_ROW_BYTES = 4 << 20
+MAX_COLUMNS = 10_000
+CHUNK_VALUES = 1 << 20
+
+
+class Reader(Protocol):
+    names: list[str]
+
+    def batches(self, columns: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, Array | None]]:
+        """These columns, and for a text file each row's line number."""
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive rows of one file."""
+
+    rows: pa.RecordBatch
+    path: str
+    options: Source
+    first_row: int = 0
+    lines: Array | None = None
+    """For a text file, each row's line."""
+
+    def piece(self, start: int, length: int) -> "Chunk":
+        lines = None if self.lines is None else self.lines[start:]
+        return Chunk(self.rows.slice(start, length), self.path, self.options, self.first_row + start, lines)
+
+    def error(self, column: str, problem: str, row: int | None = None) -> UserError:
+        at = "" if row is None else f", row {self.first_row + row + 1}"
+        if row is not None and self.lines is not None:
+            at += f" (line {self.lines[row]})"
+        return UserError(f"{self.path}: column {column!r}{at}: {problem}")
+
+
+def simplified(name: str) -> str:
+    """Headers that differ only in letter case, spaces or underscores name the same column."""
+    return re.sub(r"[\s_]", "", name).casefold()

@@ -1,0 +1,89 @@
+"""Where a delimited file's table begins, what separates its columns, and what they are called."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+from dinrec.inputs.config import Source
+from dinrec.inputs.reading.chunk import MAX_ROW_BYTES, simplified
+
+_SEPARATORS = ",\t;|"
+_ROWS = 200
+
+
+class Layout(NamedTuple):
+    separator: str
+    names: list[str]
+    skip: int
+    """The lines above the first row of data."""
+    named: bool
+    """False if the names are made up, as column_1, column_2 and so on."""
+
+
+class _Row(NamedTuple):
+    cells: list[str]
+    first_line: int
+    end_line: int
+
+
+def find_layout(head: str, wanted: Sequence[str], options: Source) -> Layout:
+    """The row that names most of the `wanted` columns is the header. Failing that, the rows' shape decides."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+    lines = re.findall(r"[^\r\n]*(?:\r\n|\r|\n|$)", head)[: 10 * _ROWS]
+    tables = {sep: list(islice(_rows(lines, sep), _ROWS)) for sep in options.separator or _SEPARATORS}
+    sought = set(map(simplified, wanted))
+
+    def matches(row: _Row) -> int:
+        return len(sought.intersection(map(simplified, row.cells)))
+
+    headers = [(matches(row), sep, row) for sep, rows in tables.items() for row in rows[:50]]
+    found, separator, header = max(headers, key=lambda candidate: candidate[0], default=(0, ",", None))
+    if header and found >= max(1, min(2, len(sought))):
+        return Layout(separator, header.cells, header.end_line, named=True)
+    separator = max(tables, key=lambda sep: _regularity(tables[sep]))
+    # A title has text in one cell at most, also where a spreadsheet pads it with separators.
+    body = [row for row in tables[separator] if sum(map(bool, row.cells)) > 1] or tables[separator]
+    if not body:
+        return Layout(separator, list(options.columns or wanted), len(lines), named=True)
+    if options.columns:
+        names, label = options.columns, getattr(options, "label", None)
+        if len(body[0].cells) < len(names) and label not in wanted:
+            names = [name for name in names if name != label]  # rows to score
+        return Layout(separator, names, body[0].first_line, named=True)
+    width = _usual_width(body)
+    for row in body[:10]:
+        if len(row.cells) == width and _is_header(row):
+            return Layout(separator, row.cells, row.end_line, named=True)
+        if len(row.cells) == width and all(row.cells):
+            break
+    return Layout(separator, [f"column_{i + 1}" for i in range(width)], body[0].first_line, named=False)
+
+
+def _rows(lines: list[str], separator: str) -> Iterator[_Row]:
+    reader, first = csv.reader(lines, delimiter=separator), 0
+    with suppress(csv.Error):
+        for cells in reader:
+            if any(cells := [cell.strip() for cell in cells]):
+                yield _Row(cells, first, reader.line_num)
+            first = reader.line_num
+
+
+def _usual_width(rows: list[_Row]) -> int:
+    return Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0] if rows else 1
+
+
+def _regularity(rows: list[_Row]) -> tuple[int, int]:
+    width = _usual_width(rows)
+    return (sum(len(row.cells) == width for row in rows) if width > 1 else 0), width
+
+
+def _is_header(row: _Row) -> bool:
+    """Names begin with a letter and differ. Only a DataFrame's index, and padding at the end, have none."""
+    names = list(filter(None, row.cells))
+    stems = {re.sub(r"\d+$", "", name) for name in names}
+    worded = all(re.match(r"[^\W\d]|#", name) for name in names) and any(name in stems for name in names)
+    return worded and len(set(names)) == len(names) > len(row.cells) / 2

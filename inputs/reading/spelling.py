@@ -1,0 +1,96 @@
+"""Numbers, ids and lists as people write them in text."""
+
+from contextlib import suppress
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"])
+_TRUE, _FALSE = pa.array(["true", "yes"]), pa.array(["false", "no"])
+_NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?)$"
+_GROUPED = r"^[-+]?[1-9]\d{0,2}(\%s\d{3})+(\%s\d*)?$"
+_THOUSANDS = r"[ \x{a0}\x{202f}\x{2019}']"
+_LIST_SEPARATORS = "^|;,"
+
+
+class Misspelt(Exception):
+    """`args` are the index of the value, and what is wrong with it."""
+
+
+def first(flags: pa.Array) -> int | None:
+    at = pc.index(flags, True).as_py()
+    return at if at >= 0 else None
+
+
+def is_missing(text: pa.Array) -> pa.Array:
+    return pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(text.fill_null(""))), MISSING)
+
+
+def parse_numbers(text: pa.Array, decimal: str | None) -> pa.Array:
+    """Float64, with null for what is missing. True and yes are 1, and false and no are 0."""
+    if decimal != ",":
+        with suppress(pa.ArrowInvalid):
+            return text.cast(pa.float64())
+    plain = pc.utf8_lower(pc.utf8_trim_whitespace(text))
+    spaced = pc.match_substring_regex(plain, rf"^.?\d{{1,3}}({_THOUSANDS}\d{{3}})+([.,]\d*)?$")
+    plain = pc.if_else(spaced, pc.replace_substring_regex(plain, _THOUSANDS, ""), plain)
+    plain = pc.if_else(is_missing(text), None, pc.replace_substring(plain, "\u2212", "-"))
+    plain = pc.if_else(pc.is_in(plain, _TRUE), "1", pc.if_else(pc.is_in(plain, _FALSE), "0", plain))
+    readings, unread = {}, {}
+    for mark in decimal or ".,":
+        other = ",."[mark == ","]
+        grouped = pc.match_substring_regex(plain, _GROUPED % (other, mark))
+        reading = pc.if_else(grouped, pc.replace_substring(plain, other, ""), pc.replace_substring(plain, other, "?"))
+        reading = pc.replace_substring(reading, mark, ".")
+        unread[mark] = pc.invert(pc.match_substring_regex(reading, _NUMBER))
+        if first(unread[mark]) is None:
+            readings[mark] = reading.cast(pa.float64())
+    if not readings:
+        at = first(min(unread.values(), key=lambda flags: flags.true_count))
+        raise Misspelt(at, f"expected a number, found {text[at].as_py()!r}")
+    if len(readings) > 1 and (at := first(pc.match_substring(plain, ","))) is not None:
+        raise Misspelt(at, f'{text[at].as_py()!r} could be thousands or a fraction; set decimal = "." or ","')
+    return next(iter(readings.values()))
+
+
+def clean_ids(text: pa.Array) -> pa.Array:
+    """Without spaces around them, and without the ".0" that a DataFrame gives the integers of a column with gaps."""
+    text = pc.utf8_trim_whitespace(text)
+    if pc.any(pc.match_substring(text, ".")).as_py():
+        if (at := first(pc.match_substring_regex(text, r"^\d\.\d+[eE]\+\d+$"))) is not None:
+            raise Misspelt(at, f"the id {text[at].as_py()!r} has lost digits, as spreadsheets round long numbers")
+        text = pc.replace_substring_regex(text, r"^(0|-?[1-9]\d*)\.0$", r"\1")
+    return pc.if_else(pc.equal(text, ""), None, text)
+
+
+def unbracketed(text: pa.Array) -> pa.Array:
+    """The inside of lists such as [1, 2] or ['a' 'b'], as JSON, Python and NumPy print them."""
+    text = pc.utf8_trim_whitespace(text)
+    bracketed = pc.and_(pc.starts_with(text, "["), pc.ends_with(text, "]"))
+    if pc.any(bracketed).as_py():
+        inside = pc.replace_substring_regex(pc.utf8_slice_codeunits(text, 1, -1), r"""['"]\s+['"]""", ",")
+        inside = pc.utf8_trim_whitespace(
+            pc.replace_substring_regex(inside, r"""\s*['"]?\s*,\s*['"]?|^['"]|['"]$""", ",")
+        )
+        text = pc.if_else(bracketed, pc.utf8_trim(inside, ","), text)
+    return text
+
+
+def list_separator(text: pa.Array) -> str | None:
+    """What separates the ids in `unbracketed` lists, or None if no list has several."""
+    found = {mark: at for mark in _LIST_SEPARATORS if (at := first(pc.match_substring(text, mark))) is not None}
+    if len(found) > 1:
+        raise Misspelt(max(found.values()), f"lists could be separated by any of {list(found)}; set list_separator")
+    if found or first(spaced := pc.match_substring_regex(text, r"\s")) is None:
+        return next(iter(found), None)
+    if (at := first(pc.and_(spaced, pc.match_substring_regex(text, r"(^|\s)[^\s\d]+(\s|$)")))) is not None:
+        raise Misspelt(at, f"{text[at].as_py()!r} could be one id or several; set list_separator")
+    return " "
+
+
+def split_lists(text: pa.Array, separator: str | None) -> pa.Array:
+    """An empty cell is an empty list."""
+    text = unbracketed(text)
+    separator = separator or list_separator(text) or ","
+    text = pc.if_else(pc.equal(text, ""), None, text)
+    return pc.utf8_split_whitespace(text) if separator == " " else pc.split_pattern(text, separator)

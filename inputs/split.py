@@ -1,0 +1,43 @@
+"""What the loader and evaluation need of a split, whether it holds impression rows or an event log's targets."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+import numpy as np
+
+from dinrec.inputs.samples import Array, Samples
+
+
+class Split(ABC):
+    digest: str
+    """A hash of the content."""
+    unit = 1
+    """This many consecutive rows share a history, and are best kept in one batch."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def take(self, rows: Array, draw: int = 0) -> Samples:
+        """The samples, in arrays of their own. `draw` seeds whatever is sampled."""
+
+    @abstractmethod
+    def weights(self, rows: Array) -> Array: ...
+
+    @abstractmethod
+    def spans(self, history: str, rows: Array) -> tuple[Array, Array]:
+        """Where in `events` each row's history starts, and its length."""
+
+    @abstractmethod
+    def events(self, history: str) -> dict[str, Array]:
+        """The fields that an event has whatever the candidate."""
+
+    def in_order(self, draw: int = 0, rows: int = 65_536) -> Iterator[Samples]:
+        for start in range(0, len(self), rows):
+            yield self.take(np.arange(start, min(start + rows, len(self))), draw)
+
+    def spread(self, count: int) -> Array:
+        """All rows, or about `count` of them in runs from all over the split."""
+        run = 32 * self.unit
+        starts = np.arange(0, len(self), run * max(1, len(self) // count))
+        return (rows := (starts[:, None] + np.arange(run)).ravel())[rows < len(self)]
