@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 
-.PHONY: demo test install
+.PHONY: demo test cluster-test install
 
 demo: $(VENV)/.installed
 	$(BIN)/dinrec demo
@@ -13,7 +13,11 @@ test: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadfile
+
+# As root, with Debian's slurm-wlm, munge and iproute2.
+cluster-test: $(VENV)/.installed-dev
+	$(BIN)/pytest --override-ini addopts= tests/cluster
 
 install: $(VENV)/.installed
 

@@ -16,10 +16,10 @@ def steps(
     job_file: Path, ranks: Ranks, settings: Mapping[str, object], *, preloaded: bool = True, stage: int = -1
 ) -> Iterator[object]:
     """With batches `preloaded` onto the device, as the peers have theirs, or read by the real loader."""
-    job = load_job(job_file, settings)
+    job = load_job(job_file, {**settings, "train.decay": "none"})
     data = prepare(job)
     model = Model(job, data.encoding, ranks.device)
-    for tables in model.all_tables().values():
+    for tables in model.all_tables.values():
         tables.initialise([0])
     trained = stages_of(model, Loader(data, job.train.batch_size, job.train.seed, ranks.share))[stage]
     if preloaded:

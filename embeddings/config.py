@@ -12,7 +12,7 @@ _MBA_PER_SAMPLE = 102.4
 class EmbeddingsConfig(Section):
     optimizer: Literal["sgd", "adagrad", "rowwise_adagrad", "adam"] = "rowwise_adagrad"
     """The fused optimizer. Adam needs a GPU."""
-    lr: float = Field(0.05, gt=0)
+    lr: float = Field(0.1, gt=0)
     """Its learning rate."""
     mba: float | None = Field(None, ge=0)
     """Lambda of the mini-batch aware L2; 0 turns it off. If unset, 0.1 * 1024 / `train.batch_size`."""
@@ -20,6 +20,12 @@ class EmbeddingsConfig(Section):
     """The standard deviation of the initial vectors."""
     sharding: Literal["auto", "row_wise", "table_wise", "column_wise"] = "auto"
     """How tables are split over ranks; `auto` asks TorchRec's planner."""
+    precision: Literal["float32", "float16"] = "float32"
+    """How the tables are stored. Optimizer state stays float32."""
+    memory: Literal["device", "host"] = "device"
+    """On GPUs, `host` keeps the tables in host memory, with a cache on the GPU."""
+    cached_share: float = Field(0.2, gt=0, le=1)
+    """The share of a host table that its cache holds."""
 
     def strength(self, batch_size: int) -> float:
         """Lambda. A sample's gradient is divided by the batch size, so the default is too."""

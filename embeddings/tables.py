@@ -6,28 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.distributed as dist
-from fbgemm_gpu.split_embedding_configs import EmbOptimType
-from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
-from torch import Tensor, nn
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection, EmbeddingConfig
+from torch import Tensor
 from torchrec.distributed import DistributedModelParallel
-from torchrec.distributed.embedding import EmbeddingCollectionSharder
-from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 
+from dinrec.embeddings.capacity import Cluster
 from dinrec.embeddings.config import EmbeddingsConfig
 from dinrec.embeddings.kernels import local_kernels, local_shards, pool_single_ids
 from dinrec.embeddings.mba import attach_mba
-from dinrec.embeddings.plan import Table, plan_shards
+from dinrec.embeddings.plan import Plan, Table, fold_onto_gpus
 from dinrec.embeddings.request import Fields, Request, pack
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.samples import Lists
 
-_OPTIMIZERS = {
-    "sgd": EmbOptimType.EXACT_SGD,
-    "adagrad": EmbOptimType.EXACT_ADAGRAD,
-    "rowwise_adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
-    "adam": EmbOptimType.ADAM,
-}
 _INIT_BLOCK = 16_384
 
 
@@ -49,23 +39,16 @@ class Tables:
             raise UserError('embeddings.optimizer: FBGEMM has "adam" for GPUs only; use "rowwise_adagrad" on a CPU')
         self.config, self.dim, self.device = config, dim, device
         self._alone = dist.get_world_size() == 1
-        # TorchRec turns table names into attribute names, which a column's name may not be fit for.
-        self._keys = {feature: f"table{i}" for i, feature in enumerate(tables)}
-        self._tables = {self._keys[feature]: table for feature, table in tables.items()}
-        collections = _collections(self._tables, dim)
-        # The default bounds check would train row 0 in place of a bad id.
-        fused = {
-            "optimizer": _OPTIMIZERS[config.optimizer],
-            "learning_rate": config.lr,
-            "bounds_check_mode": BoundsCheckMode.FATAL,
-        }
-        sharders = {
-            "sequence": EmbeddingCollectionSharder(dict(fused), use_index_dedup=device.type == "cuda"),
-            "pooled": EmbeddingBagCollectionSharder(dict(fused)),
-        }
-        plan = plan_shards(collections, sharders, self._tables, config.sharding, dim, device)
+        self.plan = plan = Plan(tables, dim, config, Cluster.current(device))
+        self._keys, self._tables = plan.keys, plan.tables
+        dist.broadcast_object_list(shards := [plan.shards])  # machines may differ in memory, and so in their plans
+        plan.shards = fold_onto_gpus(shards[0], device)
         self._sharded = DistributedModelParallel(
-            collections, device=device, plan=plan, sharders=list(sharders.values()), init_data_parallel=False
+            plan.collections,
+            device=device,
+            plan=plan.shards,
+            sharders=[*plan.sharders.values()],
+            init_data_parallel=False,
         )
         self._collections = self._sharded.module
         self._sequence_kernels = list(local_kernels(self._collections["sequence"]))
@@ -126,21 +109,19 @@ class Tables:
         return lambda: collection.compute_and_output_dist(context, arriving.wait()).wait()
 
     def weights(self) -> dict[str, Any]:
-        """Sharded tensors that share the live memory, named `table0`, `table1` and so on."""
+        """Sharded tensors that share the live memory, named `table0`, `table1` and so on.
+
+        GPU caches are written back and emptied first, so that the tensors are fit to read and to overwrite.
+        """
+        for kernel in local_kernels(self._sharded) if self.plan.cached else []:
+            kernel.emb_module.flush()
+            kernel.emb_module.reset_cache_states()
         return {name.split(".")[-2]: weight for name, weight in self._sharded.state_dict().items()}
 
     def optimizer_state(self) -> dict[str, Any]:
         """Likewise, named `table0.momentum1` and so on. Adam's count of steps comes from `schedule` instead."""
         states = self._sharded.fused_optimizer.state_dict()["state"].values()
         return {name: slot for slots in states for name, slot in slots.items() if not name.endswith(".iter")}
-
-    def placements(self) -> dict[str, dict[str, Any]]:
-        """Each feature's sharding and ranks."""
-        shards = {key: shard for plan in self._sharded.plan.plan.values() for key, shard in plan.items()}
-        return {
-            feature: {"sharding": shards[key].sharding_type, "ranks": list(shards[key].ranks)}
-            for feature, key in self._keys.items()
-        }
 
 
 def _arranged(vectors: Tensor, request: Request) -> list[Tensor]:
@@ -153,29 +134,3 @@ def _arranged(vectors: Tensor, request: Request) -> list[Tensor]:
     order = [(key, i) for key in request.sequences.keys() for i, (keys, _) in enumerate(request.groups) if key in keys]  # noqa: SIM118
     pieces = dict(zip(order, vectors.split([request.groups[i][1] for _, i in order]), strict=True))
     return [torch.cat([pieces[key, i] for key in keys], 1) for i, (keys, _) in enumerate(request.groups)]
-
-
-def _collections(tables: dict[str, Table], dim: int) -> nn.ModuleDict:
-    def configs(kind: Any, pooled: bool) -> list[Any]:
-        return [
-            kind(
-                num_embeddings=len(table.counts),
-                embedding_dim=dim,
-                name=key,
-                feature_names=[key],
-                init_fn=_leave,
-            )
-            for key, table in tables.items()
-            if table.pooled == pooled
-        ]
-
-    meta = torch.device("meta")
-    collections = nn.ModuleDict({"sequence": EmbeddingCollection(configs(EmbeddingConfig, False), device=meta)})
-    if bags := configs(EmbeddingBagConfig, True):
-        collections["pooled"] = EmbeddingBagCollection(bags, device=meta)
-    return collections
-
-
-def _leave(weight: Tensor) -> Tensor:
-    """`Tables.initialise` or a checkpoint fills the table."""
-    return weight

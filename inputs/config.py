@@ -65,6 +65,8 @@ class DataConfig(Source):
     """The column that GAUC groups by, usually the user. It need not be a feature."""
     weight: str | None = None
     """A column of weights, for the loss and the metrics."""
+    kept_negatives: float = Field(1.0, gt=0, le=1)
+    """The share of negatives that the training rows kept. Scores are corrected to what all rows would give."""
 
 
 class EventsConfig(Source):
@@ -161,7 +163,7 @@ class Schema(Section):
     histories: dict[str, HistoryConfig] = {}
 
     @property
-    def source(self) -> Source:
+    def source(self) -> DataConfig | EventsConfig:
         source = self.data or self.events
         assert source
         return source
@@ -197,7 +199,7 @@ class Schema(Section):
             raise ValueError("[events] takes the place of [data] and [histories]")
         if not self.events and not (self.data and self.features and self.histories):
             raise ValueError("a job needs [data], [features] and one of [histories], or else [events]")
-        if (label := (self.data or self.events).label) in self.all_features:  # type: ignore[union-attr]
+        if (label := self.source.label) and label in self.all_features:
             raise ValueError(f"features.{label}: the label can't also be a feature")
         for name in filter(None, (self.events.item, self.events.behaviour) if self.events else ()):
             if name not in self.named("id"):

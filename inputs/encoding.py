@@ -27,7 +27,7 @@ class Encoding:
         self.open_features = [name for name, vocabulary in self.vocabularies.items() if not vocabulary.hashed]
         """The features that can meet an unseen id."""
         facts = json.loads((folder / "encoding.json").read_text())
-        self._mean, self._deviation = np.array(facts["mean"]), np.array(facts["deviation"])
+        self.mean, self.deviation = np.array(facts["mean"]), np.array(facts["deviation"])
         self.distinct: dict[str, int] = facts["distinct"]
         """How many different ids training had, before any hashing or `min_count`."""
 
@@ -42,7 +42,7 @@ class Encoding:
             rows = self.vocabularies[name].rows(keys)
             for ids, _ in samples.lookups(name):
                 ids[:] = rows.take(ids)
-        scaled = ((np.arcsinh(samples.numbers) - self._mean) / self._deviation).clip(-_CLIP, _CLIP)
+        scaled = ((np.arcsinh(samples.numbers) - self.mean) / self.deviation).clip(-_CLIP, _CLIP)
         return replace(samples, numbers=np.hstack([np.nan_to_num(scaled), np.isnan(scaled)], dtype=np.float32))
 
     def hide(self, samples: Samples, dice: Array) -> None:
@@ -59,6 +59,6 @@ class Encoding:
             dice = scramble(dice)
 
     def unseen(self, samples: Samples) -> dict[str, tuple[int, int]]:
-        """For each feature with a vocabulary, how many of its ids in `unshared` samples are unseen, of how many."""
+        """For each feature with a vocabulary, how many of the ids that the samples store are unseen, of how many."""
         arrays = {name: [ids for ids, _ in samples.lookups(name)] for name in self.open_features}
         return {name: (sum(int((a == UNSEEN).sum()) for a in ids), sum(map(len, ids))) for name, ids in arrays.items()}

@@ -16,8 +16,9 @@ from dinrec.inputs.vocabulary import UNSEEN, write_vocabulary
 
 
 class Fitting:
-    def __init__(self, schema: Schema, folder: Path) -> None:
-        folder.mkdir(exist_ok=True)
+    def __init__(self, schema: Schema, folder: Path, earlier: Encoding | None) -> None:
+        folder.mkdir()
+        self._earlier = earlier
         self._schema, self._folder = schema, folder
         self._features = {name: schema.all_features[name] for name in schema.named("id", "bag")}
         self._counts = {name: Tally(folder, feature.hash) for name, feature in self._features.items()}
@@ -41,6 +42,8 @@ class Fitting:
     def finish(self) -> Encoding:
         distinct = {}
         for i, (name, feature) in enumerate(self._features.items()):
+            for keys, counts in self._earlier.vocabularies[name].entries() if self._earlier else []:
+                self._counts[name].add(keys, np.maximum(counts, feature.min_count * (not feature.hash)))
             distinct[name] = write_vocabulary(self._counts[name], self._folder / str(i), name, feature)
             if feature.hash:
                 distinct[name] = sum(len(keys) for keys, *_ in self._unhashed[name].totals()) or distinct[name]
@@ -48,25 +51,27 @@ class Fitting:
         deviation[deviation <= 1e-6 * np.abs(self._mean)] = 1
         # Rounding removes the trace of where the files were cut.
         scales = {"mean": self._mean.astype("f4").tolist(), "deviation": deviation.astype("f4").tolist()}
+        if self._earlier:
+            scales = {"mean": self._earlier.mean.tolist(), "deviation": self._earlier.deviation.tolist()}
         (self._folder / "encoding.json").write_text(json.dumps({**scales, "distinct": distinct}))
         return Encoding(self._folder, self._schema)
+
+    def count_unseen(self, chunks: Iterable[Samples], encoding: Encoding, scale: float = 1) -> None:
+        """Give the unseen rows their counts, by hiding ids as an epoch would. The chunks are 1 / `scale` of one."""
+        totals, start = dict.fromkeys(encoding.open_features, 0), 0
+        for samples in chunks:
+            encoding.hide(samples, scramble(np.arange(start, start + len(samples))))
+            start += len(samples)
+            for name in totals:
+                holders = np.zeros(len(samples), bool)
+                for ids, lists in samples.lookups(name):
+                    at = np.flatnonzero(ids == UNSEEN)
+                    holders[at if lists is None else np.searchsorted(lists.offsets[1:], at, side="right")] = True
+                totals[name] += int(holders.sum())
+        for name, total in totals.items():
+            before = self._earlier.vocabularies[name].counts[UNSEEN] if self._earlier else 0
+            encoding.vocabularies[name].record_unseen(before + total * scale)
 
 
 def sample_counts(parsed: Parsed) -> dict[str, Array]:
     return {name: parsed.samples.containing(name, len(keys)) for name, keys in parsed.keys.items()}
-
-
-def count_unseen(chunks: Iterable[Samples], encoding: Encoding, scale: float = 1) -> None:
-    """Give the unseen rows their counts, by hiding ids as an epoch would. The chunks are 1 / `scale` of one."""
-    totals, start = dict.fromkeys(encoding.open_features, 0), 0
-    for samples in chunks:
-        encoding.hide(samples, scramble(np.arange(start, start + len(samples))))
-        start += len(samples)
-        for name in totals:
-            holders = np.zeros(len(samples), bool)
-            for ids, lists in samples.lookups(name):
-                at = np.flatnonzero(ids == UNSEEN)
-                holders[at if lists is None else np.searchsorted(lists.offsets[1:], at, side="right")] = True
-            totals[name] += int(holders.sum())
-    for name, total in totals.items():
-        encoding.vocabularies[name].record_unseen(total * scale)

@@ -9,15 +9,14 @@ import numpy as np
 
 from dinrec.inputs.config import Schema
 from dinrec.inputs.errors import UserError
-from dinrec.inputs.fitting import Fitting, count_unseen, sample_counts
+from dinrec.inputs.fitting import Fitting, sample_counts
 from dinrec.inputs.parsing import Parsed, parse_files
 from dinrec.inputs.prefetch import ahead
 from dinrec.inputs.reading.files import File
 from dinrec.inputs.store import write_store
 
 
-def build_impressions(schema: Schema, files: dict[str, list[File]], folder: Path) -> None:
-    fitting = Fitting(schema, folder / "encoding")
+def build_impressions(schema: Schema, files: dict[str, list[File]], fitting: Fitting, folder: Path) -> None:
     for parsed, counts in ahead(lambda p: (p, sample_counts(p)), _training_rows(files["train"], schema)):
         fitting.add(parsed, counts)
     encoding = fitting.finish()
@@ -25,7 +24,7 @@ def build_impressions(schema: Schema, files: dict[str, list[File]], folder: Path
         chunks = _not_empty(parse_files(files[name], schema), name, files[name])
         write_store(ahead(encoding.encode, chunks), folder / name)
     in_file_order = write_store(ahead(encoding.encode, _training_rows(files["train"], schema)), folder / "unshuffled")
-    count_unseen(in_file_order.in_order(), encoding)
+    fitting.count_unseen(in_file_order.in_order(), encoding)
     write_store(in_file_order.shuffled(), folder / "train")
     shutil.rmtree(folder / "unshuffled")
 

@@ -32,7 +32,7 @@ def parse_files(files: Sequence[File | InMemory], schema: Schema, *, labelled: b
     wanted = [*schema.features, *(column for history in schema.histories.values() for column in history.columns)]
     if labelled:
         wanted += filter(None, (schema.data.label, schema.data.weight, schema.data.group))
-    return ahead(partial(_parse, schema, labelled), read(files, list(dict.fromkeys(wanted)), schema.data))
+    return ahead(partial(parse_chunk, schema, labelled), read(files, list(dict.fromkeys(wanted)), schema.data))
 
 
 def parse_keyed(samples: Samples, schema: Schema) -> Parsed:
@@ -48,7 +48,7 @@ def parse_keyed(samples: Samples, schema: Schema) -> Parsed:
     return _unified(replace(samples, ids=ids, bags=bags), found, schema)
 
 
-def _parse(schema: Schema, labelled: bool, chunk: Chunk) -> Parsed:
+def parse_chunk(schema: Schema, labelled: bool, chunk: Chunk) -> Parsed:
     assert schema.data
     count, data = len(chunk.rows), schema.data
     found: dict[str, list[Ids]] = {name: [] for name in schema.named("id", "bag")}

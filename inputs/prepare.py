@@ -18,6 +18,7 @@ from dinrec.inputs.config import Schema
 from dinrec.inputs.encoding import Encoding
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.events.split import open_splits
+from dinrec.inputs.fitting import Fitting
 from dinrec.inputs.impressions import build_impressions
 from dinrec.inputs.reading.files import Data, File, as_table, find
 from dinrec.inputs.split import Split
@@ -40,21 +41,23 @@ class Prepared:
         return digests | {"train": digests["train"] + encoding}
 
 
-def prepare(schema: Schema) -> Prepared:
+def prepare(schema: Schema, earlier: Encoding | None = None) -> Prepared:
     """Encode the job's files, or reuse the cached result if neither they nor their meaning changed.
 
-    Of several processes that share a cache, one does the work and the others wait for it.
+    Of several processes that share a cache, one does the work and the others wait for it. With an `earlier`
+    encoding, its ids and number scales stay, and its counts are added to.
     """
     keys = ("path", "items") if schema.events else ("train", "valid", "test")
     files = {key: find(paths) for key in keys if (paths := getattr(schema.source, key))}
-    cache = _cache_folder(schema.source.cache)
-    home = cache / _hash([CACHE_VERSION, schema.model_dump(mode="json", include=set(Schema.model_fields))])
-    folder = home / _hash({name: [file.stamp() for file in found] for name, found in files.items()})
+    cache = cache_folder(schema.source.cache)
+    home = cache / fingerprint([CACHE_VERSION, schema.model_dump(mode="json", include=set(Schema.model_fields))])
+    stamps = {name: [file.stamp() for file in found] for name, found in files.items()}
+    folder = home / fingerprint([stamps, earlier and _digest(sorted(earlier.folder.glob("*.*")))])
     try:
         home.mkdir(parents=True, exist_ok=True)
         with FileLock(home / "lock"):
             if not folder.exists():
-                _rebuild(schema, files, folder)
+                _rebuild(schema, files, folder, earlier)
             encoding = Encoding(folder / "encoding", schema)
             if schema.events:
                 return Prepared(encoding, open_splits(folder, schema, encoding))
@@ -65,7 +68,7 @@ def prepare(schema: Schema) -> Prepared:
 
 def keep_table(table: Data, cache: str | None) -> str:
     """Save a table in the cache, named by its content, so that every rank and every later start can read it."""
-    folder = _cache_folder(cache) / "tables"
+    folder = cache_folder(cache) / "tables"
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         pq.write_table(as_table(table), draft := Path(scratch, "table"))
@@ -75,7 +78,7 @@ def keep_table(table: Data, cache: str | None) -> str:
     return str(path)
 
 
-def _cache_folder(chosen: str | None) -> Path:
+def cache_folder(chosen: str | None) -> Path:
     if chosen:
         return Path(chosen)
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dinrec")
@@ -84,18 +87,19 @@ def _cache_folder(chosen: str | None) -> Path:
     return folder
 
 
-def _rebuild(schema: Schema, files: dict[str, list[File]], folder: Path) -> None:
+def _rebuild(schema: Schema, files: dict[str, list[File]], folder: Path, earlier: Encoding | None) -> None:
     log.info("Encoding the data into %s", folder.parent)
     draft = folder.with_name("draft")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
     try:
+        fitting = Fitting(schema, draft / "encoding", earlier)
         if schema.events:
             from dinrec.inputs.events.build import build_events  # only this needs DuckDB
 
-            build_events(schema, files, draft)
+            build_events(schema, files, fitting, draft)
         else:
-            build_impressions(schema, files, draft)
+            build_impressions(schema, files, fitting, draft)
         draft.rename(folder)
     finally:
         for stale in folder.parent.iterdir():
@@ -103,7 +107,7 @@ def _rebuild(schema: Schema, files: dict[str, list[File]], folder: Path) -> None
                 shutil.rmtree(stale, ignore_errors=True)
 
 
-def _hash(value: object) -> str:
+def fingerprint(value: object) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value).encode())
 
 

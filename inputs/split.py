@@ -25,6 +25,9 @@ class Split(ABC):
     def weights(self, rows: Array) -> Array: ...
 
     @abstractmethod
+    def labels(self, rows: Array) -> Array: ...
+
+    @abstractmethod
     def spans(self, history: str, rows: Array) -> tuple[Array, Array]:
         """Where in `events` each row's history starts, and its length."""
 
@@ -35,6 +38,25 @@ class Split(ABC):
     def in_order(self, draw: int = 0, rows: int = 65_536) -> Iterator[Samples]:
         for start in range(0, len(self), rows):
             yield self.take(np.arange(start, min(start + rows, len(self))), draw)
+
+    def release(self) -> None:  # noqa: B027
+        """Let go of the mapped pages that `take` keeps."""
+
+    def sampled(self, count: int) -> Iterator[Samples]:
+        """The `spread` rows, `unshared`, in pieces and in little memory."""
+        rows = self.spread(count)
+        for piece in np.array_split(rows, 1 + len(rows) // 2048):
+            yield self.take(piece).unshared()
+            self.release()
+
+    def mean_length(self, history: str) -> float:
+        return float(self.spans(history, self.spread(20_000))[1].mean())
+
+    def log_odds(self) -> float:
+        """Of a positive, estimated, and smoothed so that it is finite."""
+        rows = self.spread(200_000)
+        rate = (len(rows) * np.average(self.labels(rows), weights=self.weights(rows)) + 1) / (len(rows) + 2)
+        return float(np.log(rate / (1 - rate)))
 
     def spread(self, count: int) -> Array:
         """All rows, or about `count` of them in runs from all over the split."""

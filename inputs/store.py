@@ -38,6 +38,9 @@ class Store(Split):
     def weights(self, rows: Array) -> Array:
         return self.samples.weight[rows]
 
+    def labels(self, rows: Array) -> Array:
+        return self.samples.label[rows]
+
     def spans(self, history: str, rows: Array) -> tuple[Array, Array]:
         self._arrays.release()
         offsets = self.samples.histories[history].offsets

@@ -7,23 +7,23 @@ from rich.text import Text
 from dinrec.inputs.config import AGE
 from dinrec.inputs.prepare import Prepared
 
-_EVENTS = 5_000_000
+_ROWS = 100_000
 
 
 def summarise(data: Prepared) -> list[Table]:
-    """Counts are exact. Rates and lengths are of up to five million events, from all over each split."""
+    """Counts are exact. Rates and lengths are of some hundred thousand rows, from all over each split."""
     splits = Table("split", "rows", "label rate", "history", "mean length", "longest", "empty")
     others = [name for name in data.splits if name != "train"]
     features = Table("feature", "distinct ids", "table rows", "collisions", *(f"unseen in {name}" for name in others))
-    unseen = {}
+    unseen = {name: {feature: np.zeros(2) for feature in data.encoding.open_features} for name in data.splits}
     for name, split in data.splits.items():
-        few = split.take(split.spread(1000))
-        per_row = 1 + sum(history.lengths.mean() for history in few.histories.values())
-        samples = split.take(split.spread(int(_EVENTS / per_row) + 1)).unshared()
-        unseen[name] = data.encoding.unseen(samples)
-        counts = [name, f"{len(split):,}", f"{np.average(samples.label, weights=samples.weight + 1e-30):.2%}"]
-        for history, lists in samples.histories.items():
-            n = lists.lengths
+        for samples in split.sampled(_ROWS):
+            for feature, found in data.encoding.unseen(samples).items():
+                unseen[name][feature] += found
+        rows = split.spread(_ROWS)
+        counts = [name, f"{len(split):,}", f"{np.average(split.labels(rows), weights=split.weights(rows) + 1e-30):.2%}"]
+        for history in samples.histories:
+            n = split.spans(history, rows)[1]
             splits.add_row(*counts, Text(history), f"{n.mean():.1f}", f"{n.max():,}", f"{(n == 0).mean():.1%}")
             counts = [""] * 3
     for name, vocabulary in data.encoding.vocabularies.items():

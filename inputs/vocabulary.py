@@ -1,5 +1,6 @@
 """Which table row an id has, and how many training samples contain it."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +36,28 @@ class Vocabulary:
             return keys.astype(np.int32)
         index, known = locate(self._keys.array, keys)
         return np.where(known, index + 1, UNSEEN).astype(np.int32)
+
+    def key_of(self, row: int) -> np.uint64:
+        return self._keys.array[row - 1]
+
+    def entries(self, size: int = 1 << 20) -> Iterator[tuple[Array, Array]]:
+        """Sorted keys with their counts, a block at a time."""
+        for start in range(not self.hashed, len(self), size):
+            counts = self.counts[start : start + size]
+            yield (
+                np.arange(start, start + len(counts), dtype=np.uint64)
+                if self.hashed
+                else self._keys.array[start - 1 :][:size],
+                counts,
+            )
+
+    def rows_in(self, other: "Vocabulary", rows: Array) -> tuple[Array, Array]:
+        """Which of these rows stand for an id that `other` has too, and its rows for them."""
+        if self.hashed or not len(self._keys.array):
+            return np.ones(len(rows), bool), rows
+        theirs = np.where(rows == UNSEEN, UNSEEN, other.rows(self._keys.array[rows - 1]))
+        known = (theirs != UNSEEN) | (rows == UNSEEN)
+        return known, theirs[known].astype(np.int64)
 
     def record_unseen(self, samples: float) -> None:
         """Set the unseen row's count, which is known only once the training rows are encoded."""

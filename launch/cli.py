@@ -3,10 +3,10 @@
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -23,7 +23,7 @@ app = typer.Typer(
 )
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job's TOML file.")]
-RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
+RunFolder = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or its URL.")]
 Ranks = Annotated[int, typer.Option("--nproc", min=1, max=256, help="Ranks on this machine, usually one per GPU.")]
 Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting of the job.")]
 
@@ -57,28 +57,29 @@ def prepare(job_file: JobFile, settings: Settings = None) -> None:
     """Encode a job's data ahead of training, and sum it up. This needs no GPU."""
     from rich.console import Console
 
-    from dinrec.inputs.prepare import prepare
     from dinrec.inputs.summary import summarise
     from dinrec.trainer.job import parse_overrides
+    from dinrec.trainer.run import prepare_job
 
-    Console().print(*summarise(prepare(trainer.load_job(job_file, parse_overrides(settings or [])))))
+    Console().print(*summarise(prepare_job(trainer.load_job(job_file, parse_overrides(settings or [])))))
 
 
 @app.command()
 def train(
     job_file: JobFile,
-    out: Annotated[Path, typer.Option(metavar="RUN", help="The run folder. The same command again resumes.")],
+    out: Annotated[
+        str, typer.Option(metavar="RUN", help="The run folder, or its URL. The same command again resumes.")
+    ],
     ranks: Ranks = 1,
     settings: Settings = None,
 ) -> None:
     """Train a job."""
-    from dinrec.inputs.prepare import prepare
     from dinrec.trainer.job import parse_overrides
-    from dinrec.trainer.run import Run
+    from dinrec.trainer.run import Run, prepare_job
 
     job = trainer.load_job(job_file, parse_overrides(settings or []))
     Run(out).check(job)
-    prepare(job)
+    prepare_job(job)
     _launch(partial(_call, "train", job, out), ranks)
 
 
@@ -92,19 +93,97 @@ def evaluate(
 ) -> None:
     """Print the metrics of a run's best checkpoint as JSON."""
     _check_inputs(run, data)
-    _launch(partial(_call, "evaluate", run, data, show=True), ranks)
+    _launch(partial(_call, "evaluate", run, data, show=_print_json), ranks)
 
 
 @app.command()
 def predict(
-    run: RunFolder,
+    run: Annotated[str, typer.Argument(metavar="RUN|MODEL", help="A run folder, or an exported model.")],
     data: Annotated[str, typer.Argument(metavar="FILE", help="The rows to score.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="A Parquet file for the column `score`.")],
+    keep: Annotated[list[str] | None, _column("A column to copy beside the scores.")] = None,
     ranks: Ranks = 1,
 ) -> None:
     """Score each row of a file, in order."""
+    columns = list(dict.fromkeys(keep or []))
+    if Path(run, "manifest.json").exists():
+        from dinrec.serving import Scorer
+
+        Scorer(run).predict(data, out, columns)
+        return
     _check_inputs(run, data)
-    _launch(partial(_call, "predict", run, data, out), ranks)
+    _launch(partial(_call, "predict", run, data, out, columns), ranks)
+
+
+@app.command()
+def export(
+    run: RunFolder,
+    out: Annotated[Path, typer.Option(metavar="MODEL", help="The folder to write.")],
+    precision: Annotated[Literal["float32", "float16", "int8"], typer.Option(help="Of the tables.")] = "float32",
+) -> None:
+    """Write a run's best checkpoint as a model that scores without torch."""
+    _check_inputs(run, None)
+    _launch(partial(_call, "export", run, out, precision), 1)
+
+
+@app.command()
+def serve(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An exported model.")],
+    port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
+    host: Annotated[str, typer.Option(help="The address to listen on. There is no authentication.")] = "127.0.0.1",
+) -> None:
+    """Rank candidates over HTTP."""
+    from dinrec.serving import Scorer
+    from dinrec.serving.server import serve
+
+    serve(Scorer(model), host, port)
+
+
+@app.command()
+def explain(
+    run: RunFolder,
+    data: Annotated[str, typer.Argument(metavar="FILE", help="Rows like those for predict.")],
+    row: Annotated[int, typer.Option(min=0, help="The row, counted from 0.")] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show the attention weights of one row, and DPN's patterns."""
+    from dinrec.launch.explain import show_explanation
+
+    _check_inputs(run, data)
+    _launch(partial(_call, "explain", run, data, row, show=_print_json if as_json else show_explanation), 1)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Finished runs.")],
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="report.html in the first run if unset.")] = None,
+) -> None:
+    """Write one self-contained HTML page about one run or several."""
+    for run in runs:
+        _check_inputs(run, None)
+    _launch(partial(_report, runs, out or Path("" if "://" in runs[0] else runs[0], "report.html")), 1)
+
+
+@app.command()
+def plan(
+    job_file: JobFile,
+    shape: Annotated[str, typer.Option("-j", metavar="NODESxGPUS", help="The cluster, such as 4x8.")],
+    gpu: Annotated[str, typer.Option(help="The GPU's name, or its GB of memory.")] = "h100",
+    host_memory: Annotated[float, typer.Option(min=1, help="A node's GB of memory.")] = 1024,
+    rows: Annotated[list[str] | None, typer.Option(metavar="FEATURE=N", help="Plan for this many ids.")] = None,
+    settings: Settings = None,
+) -> None:
+    """Show the sharding, memory and traffic of a job on a cluster. This needs no GPU."""
+    from dinrec.trainer.job import parse_overrides
+    from dinrec.trainer.stack import check_stack
+
+    job, sizes = trainer.load_job(job_file, parse_overrides(settings or [])), parse_overrides(rows or [])
+    if not all(isinstance(size, int | float) and 1 <= size < 2**31 for size in sizes.values()):
+        raise UserError("--rows: expected FEATURE=N, such as item=1e9, with N below 2^31")
+    check_stack()
+    from dinrec.launch.plan import show_plan
+
+    show_plan(job, shape, gpu, host_memory, {name: int(size) for name, size in sizes.items()})
 
 
 @app.command()
@@ -112,9 +191,11 @@ def demo(
     out: Annotated[Path | None, typer.Option(help="Where the data and runs go; a new folder if unset.")] = None,
 ) -> None:
     """Train DIN and DPN on two ranks, on a generated click log."""
-    from dinrec.launch.demo import train_models, write_demo
+    from dinrec.launch.demo import MODELS, train_models, write_demo
 
-    _launch(partial(train_models, write_demo(out)), 2)
+    folder = (job_file := write_demo(out)).parent
+    _launch(partial(train_models, job_file), 2)
+    _launch(partial(_report, [folder / name for name in MODELS], folder / "report.html"), 1)
 
 
 @app.command()
@@ -129,13 +210,19 @@ def main() -> None:
     show_log()
     try:
         app()
+    except ModuleNotFoundError as error:
+        print(
+            f'error: {error.name} is not installed. In a clone of dinrec, pip install ".[cpu]" or ".[serve]"',
+            file=sys.stderr,
+        )
+        sys.exit(2)
     except UserError as error:
         message, code = describe(error)
         print(message, file=sys.stderr)
         sys.exit(code)
 
 
-def _check_inputs(run: Path, data: str | None) -> None:
+def _check_inputs(run: str, data: str | None) -> None:
     from dinrec.inputs.reading.files import find
     from dinrec.trainer.run import Run
 
@@ -150,13 +237,25 @@ def _launch(work: Callable[[], object], ranks: int) -> None:
     from dinrec.launch.local import spawn
     from dinrec.trainer.ranks import launcher_store
 
-    if ranks > 1:
-        raise typer.Exit(spawn(work, ranks))
-    run_rank(work, *launcher_store())
+    if ranks == 1:
+        run_rank(work, *launcher_store())
+    if code := spawn(work, ranks):
+        raise typer.Exit(code)
 
 
-def _call(function: str, *arguments: object, show: bool = False) -> None:
+def _call(function: str, *arguments: object, show: Callable[[Any], None] | None = None) -> None:
     """By name, so that the process that only starts the ranks never loads TorchRec."""
     result = getattr(trainer, function)(*arguments)
     if show and os.environ.get("RANK", "0") == "0":
-        print(json.dumps(result, indent=2))
+        show(result)
+
+
+def _print_json(result: object) -> None:
+    print(json.dumps(result, indent=2))
+
+
+def _report(runs: Sequence[str | Path], out: Path) -> None:
+    from dinrec.launch.report.page import write_report
+
+    write_report(runs, out)
+    print(f"The report is {out.resolve()}")

@@ -20,14 +20,15 @@ def train(
     env: Optional[Dict[str, str]] = None,
     mounts: Optional[List[str]] = None,
     max_retries: int = 0,
+    max_restarts: int = 0,
     rdzv_port: int = 29500,
 ) -> specs.AppDef:
     """Train a dinrec job under torchrun.
 
     Args:
         config: the job's TOML file, as every node sees it
-        out: the run folder, which every node must share
-        j: NODESxRANKS, with one rank per GPU
+        out: the run folder, on a disk that every node shares or at a URL
+        j: NODESxRANKS, with one rank per GPU, or FEWEST:NODESxRANKS for a number of nodes that may change
         set: changes to the job, such as model.name=dpn,train.epochs=3
         image: the container image, for schedulers that use one
         gpu: GPUs per node
@@ -36,6 +37,7 @@ def train(
         env: environment variables, such as A=1,B=2
         mounts: volumes, such as type=volume,src=runs,dst=/runs
         max_retries: how often the scheduler starts a failed job again; it resumes from its last checkpoint
+        max_restarts: how often torchrun starts the ranks again within one job, after a rank or a node fails
         rdzv_port: the port on the first node where several nodes meet
 
     Returns:
@@ -53,7 +55,7 @@ def train(
         gpu=gpu,
         cpu=cpu,
         memMB=memMB,
-        env=env,
+        env={"PET_MAX_RESTARTS": str(max_restarts), **(env or {})},
         mounts=mounts,
         max_retries=max_retries,
         rdzv_port=rdzv_port,

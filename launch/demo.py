@@ -12,6 +12,8 @@ from dinrec.inputs.errors import UserError
 from dinrec.launch.clicks import write_click_job
 from dinrec.trainer.metrics import relative_improvement
 
+MODELS = ("base", "din", "dpn")
+
 
 def write_demo(folder: Path | None) -> Path:
     """Generate the log, and return its job file."""
@@ -27,10 +29,7 @@ def write_demo(folder: Path | None) -> Path:
 def train_models(job_file: Path) -> None:
     """Each rank's part of the demo."""
     folder = job_file.parent
-    results = {
-        name: trainer.train(trainer.load_job(job_file, {"model.name": name}), folder / name)
-        for name in ("base", "din", "dpn")
-    }
+    results = {name: trainer.train(trainer.load_job(job_file, {"model.name": name}), folder / name) for name in MODELS}
     if os.environ["RANK"] != "0":
         return
     table = Table("model", "test AUC", "GAUC", "log loss", "RelaImpr", "samples/s")
@@ -43,5 +42,4 @@ def train_models(job_file: Path) -> None:
             f"{result['train']['samples_per_second']:,.0f}",
         )
     Console().print(table)
-    print(f"The job is {job_file}, and each model's run folder, with its metrics.json, lies beside it.")
-    print(f"For the curves: tensorboard --logdir {folder}")
+    print(f"The job is {job_file}, and each model's run folder lies beside it.")

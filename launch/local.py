@@ -1,6 +1,7 @@
 """Running work on this machine's ranks."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 
@@ -8,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
-from dinrec.trainer.process import run_rank, show_log
+from dinrec.trainer.process import noting_sigterm, run_rank, show_log
 
 
 def spawn(work: Callable[[], object], ranks: int) -> int:
@@ -17,12 +18,18 @@ def spawn(work: Callable[[], object], ranks: int) -> int:
     They meet in a file, so that two jobs on one machine have no port to fight over.
     """
     with tempfile.TemporaryDirectory(prefix="dinrec-") as folder:
+        context = mp.spawn(_rank, (work, f"{folder}/store", ranks), ranks, join=False)
         try:
-            mp.spawn(_rank, (work, f"{folder}/store", ranks), ranks)
+            with noting_sigterm() as stop:
+                while not context.join(timeout=0.2, grace_period=1):
+                    for process in context.processes if stop.is_set() else []:
+                        process.terminate()  # they save, and exit
+                    stop.clear()
         except mp.ProcessExitedException as error:
-            if error.signal_name:
-                raise RuntimeError(f"rank {error.error_index} was killed by {error.signal_name}") from None
-            return int(error.exit_code)
+            if not error.signal_name:
+                return int(error.exit_code)
+            print(f"error: rank {error.error_index} was killed by {error.signal_name}", file=sys.stderr)
+            return 128 - error.exit_code
     return 0
 
 

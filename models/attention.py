@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from dinrec.models.config import Activation, Attention
 from dinrec.models.mlp import MLP
-from dinrec.models.ops.attention import project_concat, project_outer
-from dinrec.models.ops.jagged import Segments
+from dinrec.models.ops.attention import Layout, project_concat, project_outer
 
 
 class ActivationUnit(nn.Module):
@@ -31,12 +30,12 @@ class ActivationUnit(nn.Module):
         self.outer, self.softmax = attention == "outer", softmax
         self.mlp = MLP(2 * width + width**2 if self.outer else 4 * width, hidden, activation)
 
-    def forward(self, events: Tensor, candidate: Tensor, segments: Segments) -> Tensor:
+    def forward(self, events: Tensor, candidate: Tensor, segments: Layout) -> Tensor:
         """[P, D], [B, D] -> [P] weights."""
         weights = self.mlp.after_first(self._first_layer(events, candidate, segments), segments.real)
         return segments.softmax(weights) if self.softmax else weights
 
-    def _first_layer(self, events: Tensor, candidate: Tensor, segments: Segments) -> Tensor:
+    def _first_layer(self, events: Tensor, candidate: Tensor, segments: Layout) -> Tensor:
         width, weight, bias = events.shape[1], self.mlp.first.weight, self.mlp.first.bias
         if self.outer:
             of_candidate, of_event, of_product = weight.split([width, width, width**2], 1)

@@ -30,8 +30,8 @@ class DPNConfig(_Section):
     """If false, the patterns are averaged."""
     refiner_dim: int = Field(8, ge=4, le=1024, multiple_of=4)
     """Floats per field in the refinement network's own tables."""
-    pretrain_epochs: float = Field(1.0, gt=0)
-    """Passes over the training rows that pre-train the refinement network."""
+    pretrain_epochs: float | None = Field(None, gt=0)
+    """Passes that pre-train the refinement network. If unset, 2,000 steps' worth, but from one to four."""
 
     @model_validator(mode="after")
     def _window_holds_pattern(self) -> Self:
@@ -43,7 +43,7 @@ class DPNConfig(_Section):
 class ModelConfig(_Section):
     name: Literal["base", "din", "dpn"] = "din"
     """The model."""
-    dim: int = Field(16, ge=4, le=1024)
+    dim: int = Field(32, ge=4, le=1024)
     """Floats per field, a multiple of 4."""
     attention: Attention = "concat"
     """What the activation unit sees of an event and the candidate."""

@@ -9,7 +9,8 @@ from dinrec.models.attention import ActivationUnit
 from dinrec.models.config import ModelConfig
 from dinrec.models.inputs import History, Inputs, Widths
 from dinrec.models.mlp import MLP
-from dinrec.models.ops.attention import pool
+from dinrec.models.ops.attention import Layout, pool
+from dinrec.models.ops.grid import Grid
 from dinrec.models.ops.jagged import Segments
 from dinrec.models.recency import Recency
 
@@ -32,7 +33,7 @@ class Attended(NamedTuple):
 
     events: Tensor
     """[P, D] e_k"""
-    segments: Segments
+    segments: Layout
     weights: Tensor
     """[P] a(e_k, e_T)"""
     interest: Tensor
@@ -88,6 +89,8 @@ def activation_unit(config: ModelConfig, width: int) -> ActivationUnit:
     return ActivationUnit(width, config.attention_layers, config.attention, config.activation, config.softmax)
 
 
-def _segments(history: History, real: Tensor) -> Segments:
+def _segments(history: History, real: Tensor) -> Layout:
+    if isinstance(history.offsets, Grid):
+        return history.offsets
     segments = Segments.of(history.offsets, history.events.shape[0])
     return segments.only(segments.spread(real))

@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from dinrec.models.ops.grid import Grid
+
 
 class History(NamedTuple):
     events: Tensor
     """[P, D] the samples' events end to end, oldest first. Rows past the last offset are filler."""
-    offsets: Tensor
-    """[B + 1]"""
+    offsets: Tensor | Grid
+    """[B + 1]; or for export, the grid that the events lie on."""
     candidate: Tensor
     """[B, D] the candidate, in the same fields as an event."""
     refiner_events: Tensor | None = None

@@ -18,6 +18,10 @@ class MLP(nn.Module):
         self.rest = nn.ModuleList(rest)
         self.activations = nn.ModuleList(map(_ACTIVATIONS[activation], hidden))
 
+    @property
+    def last(self) -> nn.Linear:
+        return [module for module in self.modules() if isinstance(module, nn.Linear)][-1]
+
     def forward(self, x: Tensor, real: Tensor) -> Tensor:
         """[N, width], [N] -> [N]"""
         return self.after_first(self.first(x), real)

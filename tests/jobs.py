@@ -1,6 +1,8 @@
 """Small jobs on generated rows."""
 
+import socket
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -8,8 +10,9 @@ import pyarrow.parquet as pq
 import torch
 import torch.distributed.checkpoint as dcp
 
-from dinrec.trainer import predict
+from dinrec.trainer import load_job, predict
 
+START = 1_700_000_000
 JOB = """
 [data]
 train = "train.parquet"
@@ -109,3 +112,32 @@ def contents(folder):
 
 def command(*words, **options):
     return subprocess.run(list(map(str, words)), capture_output=True, text=True, timeout=280, **options)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def log_job(events, folder, more=None, **keys):
+    pq.write_table(pa.Table.from_pylist(events) if isinstance(events, list) else events, Path(folder, "log.parquet"))
+    config = {
+        "path": f"{folder}/log.parquet",
+        "user": "user",
+        "item": "item",
+        "time": "time",
+        "cache": f"{folder}/cache",
+    }
+    return load_job({"events": config | keys} | (more or {}))
+
+
+def clicks(users=60, seed=0):
+    """Each user sticks to one category."""
+    random = np.random.default_rng(seed)
+    items = [
+        (user, user % 4 + 4 * int(random.integers(25))) for user in random.integers(users, size=users * 12).tolist()
+    ]
+    return [
+        {"user": user, "item": item, "category": item % 4, "time": START + i, "kind": "ab"[i % 2], "hour": i % 24}
+        for i, (user, item) in enumerate(items)
+    ]

@@ -73,7 +73,8 @@ def pattern_parts(p, histories, candidates, weights, refiner_events, config, tra
     for b, events in enumerate(histories):
         targets.append(encode(torch.cat([events[max(0, len(events) - dpn.keep + 1) :], candidates[b : b + 1]])))
         found = []
-        for end in highest(weights[b].tolist() if dpn.retrieval else range(len(events)), dpn.patterns):
+        scores = weights[b] + (0 if config.paper else F.cosine_similarity(events, candidates[b : b + 1]))
+        for end in highest(scores.tolist() if dpn.retrieval else range(len(events)), dpn.patterns):
             window = list(range(max(0, end - dpn.window + 1), end + 1))
             logits = refiner_logits(p, refiner_events[b][window]).tolist() if dpn.refinement else window
             found.append(encode(events[[window[i] for i in sorted(highest(logits, dpn.keep))]]))
@@ -91,6 +92,7 @@ def tower(p, config, features, histories, training=True):
     """`histories` is a list of (each sample's events, candidates, each sample's events for the refiner)."""
     parts = [features]
     for i, (events, candidates, refiner_events) in enumerate(histories):
+        looked_up = events
         if config.name != "base" and not config.paper:
             events = [with_positions(p[f"interests.{i}.recency.scale"], e) for e in events]
         total = torch.stack([e.sum(0) for e in events])
@@ -104,5 +106,5 @@ def tower(p, config, features, histories, training=True):
         else:
             parts += [interest, total] if config.name == "dpn" else [interest]
         if config.name == "dpn" and i == 0:
-            parts += pattern_parts(p, events, candidates, weights, refiner_events, config, training)
+            parts += pattern_parts(p, looked_up, candidates, weights, refiner_events, config, training)
     return mlp(p, "head", torch.cat(parts, 1), config, training)

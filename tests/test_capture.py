@@ -32,7 +32,7 @@ def loss_curves(job, fast, traced=False, steps=14):
     with joined() as ranks:
         data = prepare(job)
         model = Model(job, data.encoding, ranks.device)
-        for tables in model.all_tables().values():
+        for tables in model.all_tables.values():
             tables.initialise([0])
         steppers = [Stepper(stage) for stage in stages_of(model, Loader(data, job.train.batch_size, 0, ranks.share))]
         losses = [torch.stack(list(stepper.run(0, steps))).cpu() for stepper in steppers]

@@ -3,11 +3,9 @@
 import tempfile
 from collections import Counter
 from datetime import date
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,39 +16,14 @@ from dinrec.inputs.events import sorting
 from dinrec.inputs.keys import keys_of
 from dinrec.inputs.loader import Loader, Share, held_out
 from dinrec.inputs.prepare import prepare
-from dinrec.trainer import evaluate, load_job, predict, train
-from jobs import last_checkpoint
+from dinrec.trainer import evaluate, predict, train
+from jobs import START, clicks, last_checkpoint, log_job
 from ranks import on_ranks
 
-START = 1_700_000_000
 SMALL = {
     "model": {"dim": 8, "attention_layers": [8], "head_layers": [8]},
     "train": {"epochs": 2, "batch_size": 64, "bf16": False},
 }
-
-
-def job_on(events, folder, more=None, **keys):
-    pq.write_table(pa.Table.from_pylist(events) if isinstance(events, list) else events, Path(folder, "log.parquet"))
-    config = {
-        "path": f"{folder}/log.parquet",
-        "user": "user",
-        "item": "item",
-        "time": "time",
-        "cache": f"{folder}/cache",
-    }
-    return load_job({"events": config | keys} | (more or {}))
-
-
-def clicks(users=60, seed=0):
-    """Each user sticks to one category."""
-    random = np.random.default_rng(seed)
-    items = [
-        (user, user % 4 + 4 * int(random.integers(25))) for user in random.integers(users, size=users * 12).tolist()
-    ]
-    return [
-        {"user": user, "item": item, "category": item % 4, "time": START + i, "kind": "ab"[i % 2], "hour": i % 24}
-        for i, (user, item) in enumerate(items)
-    ]
 
 
 def rows_of(data, feature, values):
@@ -96,7 +69,7 @@ def test_samples_and_counts_match_a_slow_builder(events, by_date, labelled, some
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(sorting, "BLOCK_EVENTS", 7)
         more = {"features": {"hour": {"kind": "id"}}}
-        data = prepare(job_on(events, folder, more, split=split, targets=targets, max_length=max_length, **keys))
+        data = prepare(log_job(events, folder, more, split=split, targets=targets, max_length=max_length, **keys))
     expected, fields = slow_samples(events, split, max_length, labelled, targets), ("item", "category", "kind")
     for name, pairs in expected.items():
         samples = data.splits[name].take(np.arange(0, len(data.splits[name]), 1 if labelled else 2)).unshared()
@@ -132,7 +105,7 @@ def test_negatives_follow_their_weights_and_the_expected_counts(tmp_path, sampli
         for u, items in enumerate([[0, 1, 0], [2, 3, 3, 3, 3], [4, 0]])
         for t, i in enumerate(items)
     ]
-    data = prepare(job_on(events, tmp_path, split="none", negatives=3, sampling=sampling))
+    data = prepare(log_job(events, tmp_path, split="none", negatives=3, sampling=sampling))
     split, rows = data.splits["train"], rows_of(data, "item", range(5))
     drawn, contained, epochs = Counter(), np.zeros(6), 1500
     for draw in range(epochs):
@@ -149,7 +122,7 @@ def test_negatives_follow_their_weights_and_the_expected_counts(tmp_path, sampli
 
 
 def test_negatives_are_fresh_for_training_and_fixed_for_the_rest(tmp_path):
-    data = prepare(job_on(clicks(), tmp_path))
+    data = prepare(log_job(clicks(), tmp_path))
     loader = Loader(data, 10_000, 0, Share())
     first, second = (loader.batch(step).samples for step in (0, 1))
     assert len(first.histories["events"].lengths) * 2 == len(first), "a target and its negative share a history"
@@ -161,7 +134,7 @@ def test_negatives_are_fresh_for_training_and_fixed_for_the_rest(tmp_path):
 def test_under_a_date_split_negatives_avoid_only_what_was_touched_by_then(tmp_path):
     timeline = {0: [(0, 0), (1, 1), (2, 5), (3, 9)], 1: [(2, 0), (3, 1), (4, 9)]}
     events = [{"user": user, "item": item, "time": time} for user, pairs in timeline.items() for item, time in pairs]
-    data = prepare(job_on(events, tmp_path, split=[4, 8], negatives=50))
+    data = prepare(log_job(events, tmp_path, split=[4, 8], negatives=50))
     item_of = dict(zip(rows_of(data, "item", range(5)), range(5), strict=True))
     found = {}
     for name, split in data.splits.items():
@@ -174,7 +147,7 @@ def test_under_a_date_split_negatives_avoid_only_what_was_touched_by_then(tmp_pa
 
 def test_sampling_ends_when_a_user_has_touched_everything(tmp_path):
     events = [{"user": user, "item": t % (5 - 3 * user), "time": t} for user in (0, 1) for t in range(6)]
-    result = train(job_on(events, tmp_path, SMALL), tmp_path / "run")
+    result = train(log_job(events, tmp_path, SMALL), tmp_path / "run")
     assert result["test"]["rows"] == 3
     assert np.isfinite(result["test"]["logloss"])
 
@@ -182,7 +155,7 @@ def test_sampling_ends_when_a_user_has_touched_everything(tmp_path):
 def test_changing_later_events_changes_no_earlier_sample(tmp_path):
     def training_targets(events):
         data = prepare(
-            job_on(events, tmp_path, item_features=["category"], split=START + 500, ages=True, behaviour="kind")
+            log_job(events, tmp_path, item_features=["category"], split=START + 500, ages=True, behaviour="kind")
         )
         samples = data.splits["train"].take(np.arange(0, len(data.splits["train"]), 2))
         return [array.tolist() for array in (*samples.ids.values(), *samples.histories["events"].values.values())]
@@ -194,7 +167,7 @@ def test_changing_later_events_changes_no_earlier_sample(tmp_path):
 
 def test_ages_count_from_the_target(tmp_path):
     events = [{"user": 0, "item": i, "time": START + t, "label": 1} for i, t in enumerate([0, 1020, 1023, 1024])]
-    samples = prepare(job_on(events, tmp_path, ages=True, label="label")).splits["test"].take(np.arange(1))
+    samples = prepare(log_job(events, tmp_path, ages=True, label="label")).splits["test"].take(np.arange(1))
     assert samples.histories["events"].values["(age)"].tolist() == [21, 5, 3]
 
 
@@ -215,7 +188,7 @@ def rich_job(tmp_path_factory):
         "behaviour": "kind",
         "ages": True,
     }
-    return job_on(
+    return log_job(
         clicks(), folder, SMALL | {"features": features, "model": SMALL["model"] | {"name": "dpn"}}, negatives=2, **keys
     )
 
@@ -230,7 +203,7 @@ def test_ranks_train_the_same_on_a_log(rich_job, tmp_path):
 def test_given_users_and_candidates_score_as_the_logs_own_samples_do(tmp_path):
     events = [event | {"label": int(event["item"] % 8 < 4)} for event in clicks()]
     more = SMALL | {"features": {"hour": {"kind": "number"}}}
-    job = job_on(events, tmp_path, more, label="label", item_features=["category"], split=START + 600)
+    job = log_job(events, tmp_path, more, label="label", item_features=["category"], split=START + 600)
     expected = train(job, tmp_path / "run")["test"]
     (tmp_path / "log.parquet").unlink()
     assert evaluate(tmp_path / "run", pa.Table.from_pylist(events[600:])) == pytest.approx(expected, abs=1e-6)
@@ -250,7 +223,8 @@ def test_a_log_is_learnt_and_a_random_one_is_not(tmp_path):
     more = {"train": {"epochs": 3, "batch_size": 256}}
     real, null = (
         train(
-            job_on(log, tmp_path, more, item_features=["category"], split=[START + 3000, START + 3500]), tmp_path / name
+            log_job(log, tmp_path, more, item_features=["category"], split=[START + 3000, START + 3500]),
+            tmp_path / name,
         )
         for name, log in (("real", events), ("null", noise))
     )
@@ -281,4 +255,4 @@ def test_mistakes_are_named(tmp_path, change, keys, message):
     events = clicks(5)
     events[3] |= change
     with pytest.raises(UserError, match=message):
-        prepare(job_on(events, tmp_path, **keys))
+        prepare(log_job(events, tmp_path, **keys))

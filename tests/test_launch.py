@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,7 +14,7 @@ import yaml
 
 from dinrec.launch.local import spawn  # noqa: F401
 from dinrec.trainer import load_job, train
-from jobs import changed, command, contents, rows, write_job
+from jobs import changed, command, contents, free_port, rows, write_job
 
 SLOW_TO_IMPORT = "import sys, dinrec.launch.cli, dinrec.trainer.run; assert 'torch' not in sys.modules"
 
@@ -74,13 +73,8 @@ def test_torchx_trains_locally(job_file, tmp_path, expected, shape):
     assert load_job(tmp_path / "run/job.toml").train.patience == 7
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
-def dry_run(folder, *scheduler):
-    component = ["dinrec.train", "--config", "/jobs/my job.toml", "--out", "/runs/a", "-j", "2x4", "--gpu", 4]
+def dry_run(folder, *scheduler, more=()):
+    component = ["dinrec.train", "--config", "/jobs/my job.toml", "--out", "/runs/a", "-j", "2x4", "--gpu", 4, *more]
     done = command("torchx", "run", "--dryrun", "--workspace", "", "-s", *scheduler, *component, cwd=folder)
     assert done.returncode == 0, done.stderr
     return (done.stdout + done.stderr).split("=== SCHEDULER REQUEST ===")[1]
@@ -93,8 +87,22 @@ def test_the_slurm_dry_run_is_a_valid_script(tmp_path):
 
 
 def test_the_kubernetes_dry_run_is_a_valid_manifest(tmp_path):
-    tasks = yaml.safe_load(dry_run(tmp_path, "kubernetes", "-cfg", "queue=default"))["spec"]["tasks"]
-    assert len(tasks) == 2
+    more = [
+        "--cpu",
+        "8",
+        "--memMB",
+        "4096",
+        "--image",
+        "mine:1",
+        "--env",
+        "A=1",
+        "--mounts",
+        "type=volume,src=runs,dst=/runs",
+        "--max_retries",
+        "3",
+    ]
+    tasks = yaml.safe_load(dry_run(tmp_path, "kubernetes", "-cfg", "queue=default", more=more))["spec"]["tasks"]
+    assert [task["maxRetry"] for task in tasks] == [3, 3]
     for (container,) in (task["template"]["spec"]["containers"] for task in tasks):
         assert shlex.split(container["command"][-1])[-5:] == [
             "-m",
@@ -103,7 +111,10 @@ def test_the_kubernetes_dry_run_is_a_valid_manifest(tmp_path):
             "--out",
             "/runs/a",
         ]
-        assert container["resources"]["limits"]["nvidia.com/gpu"] == "4"
+        assert container["resources"]["limits"] == {"nvidia.com/gpu": "4", "cpu": "8000m", "memory": "4096M"}
+        assert container["image"] == "mine:1"
+        assert {"name": "A", "value": "1"} in container["env"]
+        assert "/runs" in [mount["mountPath"] for mount in container["volumeMounts"]]
 
 
 @pytest.mark.parametrize(
@@ -155,4 +166,5 @@ def test_demo(tmp_path):
     shown = succeed("dinrec", "demo", "--out", tmp_path)
     auc = {name: metrics(tmp_path / name)["test"]["auc"] for name in ("base", "din", "dpn")}
     assert all(f"{value:.4f}" in shown for value in auc.values())
+    assert f"{auc['dpn']:.4f}" in (tmp_path / "report.html").read_text()
     assert min(auc["din"], auc["dpn"]) > auc["base"]

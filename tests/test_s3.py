@@ -9,7 +9,8 @@ from moto.server import ThreadedMotoServer
 
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.prepare import prepare
-from dinrec.trainer import load_job
+from dinrec.trainer import evaluate, load_job, storage, train
+from ranks import on_ranks
 
 
 @pytest.fixture(scope="module")
@@ -37,3 +38,19 @@ def test_files_on_s3_read_like_local_ones_and_changes_are_noticed(s3, job_file):
     assert len(prepare(job).splits["train"]) == 80
     with pytest.raises(UserError, match="no such file"):
         prepare(load_job(job_file, {"data.train": f"s3://{bucket}/nothing"}))
+
+
+def test_a_run_at_a_url_resumes_on_other_ranks_and_is_held_by_one_job(s3, job_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "LEASE_SECONDS", 0.3)
+    s3.mkdir(bucket := uuid4().hex)
+    run, job = f"s3://{bucket}/runs/a", load_job(job_file, {"train.checkpoint_every": 2})
+    on_ranks(2, train, load_job(job_file, {"train.max_steps": 5}), run)
+    with storage.exclusive(storage.location(run) / "lock"), pytest.raises(UserError, match="in use"):
+        train(job, run)
+    s3.pipe(f"{run}/lock", b"left by a job that was killed")
+    result = train(job, run)
+    assert result["train"]["resumed_from"] == 5
+    assert result["test"] == pytest.approx(train(job, tmp_path / "run")["test"], abs=1e-3)
+    assert evaluate(run) == pytest.approx(result["test"])
+    assert len(s3.ls(f"{run}/checkpoints", refresh=True)) <= 3
+    assert s3.ls(f"{run}/tensorboard", refresh=True)

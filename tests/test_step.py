@@ -36,7 +36,7 @@ def whole(state):
 def take_steps(job):
     def snapshot():
         state = {name: tensor.cpu().clone() for name, tensor in model.tower.state_dict().items()}
-        for kind, tables in model.all_tables().items():
+        for kind, tables in model.all_tables.items():
             names = job.named("id", "bag") if kind == "tables" else job.fields("clicks")
             state |= {(kind, name): whole(tables.weights())[f"table{i}"] for i, name in enumerate(names)}
         return state
@@ -44,7 +44,7 @@ def take_steps(job):
     with joined() as ranks:
         data = prepare(job)
         model = Model(job, data.encoding, ranks.device)
-        for number, tables in enumerate(model.all_tables().values()):
+        for number, tables in enumerate(model.all_tables.values()):
             tables.initialise([0, number])
         stepper = Stepper(Clicks(model, Loader(data, job.train.batch_size, 0, ranks.share)))
         before = snapshot()
@@ -86,7 +86,7 @@ def reference_steps(job, start):
             tensor.grad = None
         losses.append(reference_loss(p, job, samples))
         losses[-1].backward()
-        factor = min(1, (step + 1) / job.train.warmup_steps)
+        factor = min(1, (step + 1) / job.train.warmup_steps) * (1 - step / (job.train.epochs * loader.steps_per_epoch))
         adam.param_groups[0]["lr"] = job.train.lr * factor
         adam.step()
         for name, (first, second) in moments.items():
@@ -129,7 +129,7 @@ def sparse_job_file(tmp_path_factory):
 def test_steps_match_the_reference(sparse_job_file, name, optimizer, sharding, ranks, compiled):
     embeddings = {"optimizer": optimizer, "sharding": sharding, "mba": 0.3, "init": 0.3}
     settings = {"model.name": name, "embeddings": embeddings, "train.batch_size": 11, "train.warmup_steps": 3}
-    job = load_job(sparse_job_file, settings | {"train.compile": compiled})
+    job = load_job(sparse_job_file, settings | {"train.compile": compiled, "train.averaging": 1})
     (before, after, losses, state), *others = on_ranks(ranks, take_steps, job)
     expected, expected_losses, touched = reference_steps(job, before)
 

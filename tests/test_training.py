@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+import xxhash
 from filelock import FileLock
 from sklearn.metrics import log_loss, roc_auc_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -134,7 +135,7 @@ def test_the_refiner_learns_and_is_then_frozen(tmp_path):
     """Histories count upwards, so noise is easy to tell. Chance has a loss of 3 ln 5 = 4.83, the best 3 ln 3 = 3.30."""
     clicked = [[(start + i) % 60 for i in range(8)] for start in range(3000)]
     table = changed(rows(3000), clicked=clicked, clicked_category=[[i // 6 for i in ids] for ids in clicked])
-    settings = {"model.name": "dpn", "model.dpn.pretrain_epochs": 8, "train.epochs": 1, "train.batch_size": 100}
+    settings = {"model.name": "dpn", "model.dpn.pretrain_epochs": 8, "train.decay": "none", "train.batch_size": 100}
     job_file, states = write_job(tmp_path, table), []
     for epochs in (1, 2):
         train(load_job(job_file, settings | {"train.epochs": epochs}), tmp_path / "run")
@@ -199,7 +200,11 @@ def test_opening_a_run_executes_nothing_from_it(job_file, tmp_path):
             return os.mkdir, (str(tmp_path / "executed"),)
 
     train(load_job(job_file, {"train.max_steps": 1}), tmp_path / "run")
-    next((tmp_path / "run").rglob(".metadata")).write_bytes(pickle.dumps(Payload()))
+    (checkpoint,) = (tmp_path / "run/checkpoints").iterdir()
+    (checkpoint / ".metadata").write_bytes(payload := pickle.dumps(Payload()))
+    marker = json.loads((checkpoint / "checkpoint.json").read_text())
+    marker["checksums"][".metadata"] = xxhash.xxh3_64_hexdigest(payload)
+    (checkpoint / "checkpoint.json").write_text(json.dumps(marker))
     with pytest.raises(UserError, match="mkdir"):
         evaluate(tmp_path / "run")
     assert not Path(tmp_path / "executed").exists()

@@ -1,3 +1,5 @@
+from .explaining import explain as explain
+from .exporting import export as export
 from .job import Job as Job
 from .job import load_job as load_job
 from .loop import train as train

@@ -17,7 +17,7 @@ from dinrec.inputs.prepare import keep_table
 from dinrec.inputs.reading.files import full_name, is_table
 from dinrec.models.config import ModelConfig
 
-_PATHS = {"data": ("train", "valid", "test", "cache"), "events": ("path", "items", "cache")}
+_PATHS = {"data": ("train", "valid", "test", "cache"), "events": ("path", "items", "cache"), "train": ("warm_start",)}
 
 
 class TrainConfig(Section):
@@ -25,12 +25,16 @@ class TrainConfig(Section):
     """Passes over the training rows, at most."""
     batch_size: int = Field(1024, ge=1)
     """Samples in a step, over all ranks."""
-    lr: float = Field(1e-3, gt=0)
+    lr: float = Field(3e-3, gt=0)
     """Adam's learning rate for the tower."""
     warmup_steps: int = Field(0, ge=0)
     """Steps over which both learning rates rise from nothing."""
-    decay: Literal["none", "linear", "cosine"] = "none"
+    decay: Literal["none", "linear", "cosine"] = "linear"
     """How both learning rates fall to zero over all epochs."""
+    clip_norm: float | None = Field(None, gt=0)
+    """Scale the tower's gradient down to at most this norm."""
+    averaging: int = Field(100, ge=1)
+    """Score with the tower's weights averaged over about this many steps; 1 turns that off."""
     patience: int = Field(2, ge=1)
     """Stop after this many validations without a better AUC."""
     validate_every: int | None = Field(None, ge=1)
@@ -39,6 +43,10 @@ class TrainConfig(Section):
     """Steps between checkpoints. Each validation also leaves one."""
     max_steps: int | None = Field(None, ge=1)
     """Stop here, also in DPN's pre-training. The schedule ignores it, so a later start can go on."""
+    warm_start: str | None = None
+    """A run to start from. Its ids keep their vectors and optimizer state, and new ids get rows."""
+    timeout: float = Field(120, gt=0)
+    """Seconds of silence from a rank that end the job. A step may take five times as long."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Fixes the initial weights and every batch."""
     compile: bool | None = None
@@ -79,11 +87,22 @@ def load_job(source: str | PathLike[str] | Mapping[str, Any], overrides: Mapping
     `overrides` maps dotted keys to values, such as `{"model.name": "dpn"}`. An Arrow table or a DataFrame
     may stand wherever a job names data files.
     """
-    path = Path("job" if isinstance(source, Mapping) else source)
+    if isinstance(source, Mapping):
+        return _validated(_copied(source), Path("job"), overrides)
     try:
-        settings = _copied(source) if isinstance(source, Mapping) else tomllib.loads(path.read_text("utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise UserError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+        return parse_job(Path(source).read_text("utf-8-sig"), Path(source), overrides)
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"{source}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def parse_job(text: str, path: Path, overrides: Mapping[str, Any] | None = None) -> Job:
+    try:
+        return _validated(tomllib.loads(text), path, overrides)
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path}: {error}") from error
+
+
+def _validated(settings: dict[str, Any], path: Path, overrides: Mapping[str, Any] | None) -> Job:
     for key, value in (overrides or {}).items():
         *sections, name = key.split(".")
         table = settings

@@ -3,6 +3,7 @@
 import numpy as np
 
 from dinrec.inputs.samples import Array
+from dinrec.inputs.scores import probability
 
 Metrics = dict[str, float | None]
 
@@ -29,11 +30,6 @@ def measure(logit: Array, label: Array, weight: Array, group: Array | None) -> M
         "calibration": float(np.average(probability(logit), weights=weight) / rate) if rate else None,
         "groups_left_out": left_out,
     }
-
-
-def probability(logit: Array) -> Array:
-    """In float64, where distinct logits stay distinct."""
-    return np.exp(-np.logaddexp(0, -logit.astype(np.float64)))
 
 
 def relative_improvement(auc: float, base_auc: float) -> float:

@@ -1,25 +1,22 @@
 """A job's tables and tower, and the way from encoded samples to the tower's inputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from dinrec.embeddings.plan import Table
 from dinrec.embeddings.request import Request, upload
 from dinrec.embeddings.tables import Tables
 from dinrec.inputs.encoding import Encoding
-from dinrec.inputs.samples import Lists, Samples, offsets_of, ranges
+from dinrec.inputs.samples import Array, Lists, Samples, offsets_of, ranges
 from dinrec.models.dice import share_statistics
-from dinrec.models.din import DIN, Base
-from dinrec.models.dpn import DPN
-from dinrec.models.inputs import History, Inputs, Widths
+from dinrec.models.inputs import History, Inputs
 from dinrec.trainer.job import Job
-
-TOWERS: dict[str, Callable[..., nn.Module]] = {"base": Base, "din": DIN, "dpn": DPN}
+from dinrec.trainer.tower import new_tower
 
 
 class Batch(NamedTuple):
@@ -39,36 +36,20 @@ class Model:
     """Tables are sharded and the tower is replicated. Both start the same on any number of ranks."""
 
     def __init__(self, job: Job, encoding: Encoding, device: torch.device) -> None:
-        self.job, self.device = job, device
-        dim = job.model.dim
-        widths = Widths(
-            dim * len(job.named("id", "bag")) + 2 * len(job.named("number")),
-            {name: dim * len(job.fields(name)) for name in job.all_histories},
-            job.model.dpn.refiner_dim * len(job.refiner_fields),
-        )
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(job.train.seed)
-            self.tower = TOWERS[job.model.name](job.model, widths).to(device)
-            tables = {name: _table(job, encoding, name) for name in job.named("id", "bag")}
-            self.tables = Tables(tables, dim, job.embeddings, device)
-            self.refiner_tables = None
-            if job.model.refines:
-                tables = {name: tables[name] for name in job.refiner_fields}
-                self.refiner_tables = Tables(tables, job.model.dpn.refiner_dim, job.embeddings, device)
+        self.job, self.device, self.tower = job, device, new_tower(job).to(device)
+        counts = {name: vocabulary.counts for name, vocabulary in encoding.vocabularies.items()}
+        described = describe_tables(job, counts, {name: h.max_length / 2 for name, h in job.all_histories.items()})
+        with torch.random.fork_rng(devices=[]):  # TorchRec draws weights, which are replaced later
+            self.all_tables = {
+                kind: Tables(group, dim, job.embeddings, device) for kind, (group, dim) in described.items()
+            }
+        self.tables, self.refiner_tables = self.all_tables["tables"], self.all_tables.get("refiner_tables")
         assert dist.group.WORLD is not None
         share_statistics(self.tower, dist.group.WORLD)
 
-    def all_tables(self) -> dict[str, Tables]:
-        return {"tables": self.tables} | ({"refiner_tables": self.refiner_tables} if self.refiner_tables else {})
-
     def state(self) -> dict[str, Any]:
         """Everything that scoring needs, sharing the live memory."""
-        return {"tower": self.tower.state_dict()} | {name: t.weights() for name, t in self.all_tables().items()}
-
-    def is_finite(self) -> bool:
-        """Whether this rank's weights are free of NaNs and infinities."""
-        shards = [s.tensor for t in self.all_tables().values() for w in t.weights().values() for s in w.local_shards()]
-        return all(tensor.sum().isfinite() for tensor in (*self.tower.state_dict().values(), *shards))
+        return {"tower": self.tower.state_dict()} | {name: t.weights() for name, t in self.all_tables.items()}
 
     def load(self, samples: Samples, stride: int, *, training: bool = False) -> Batch:
         """Pack and upload the samples; safe in any thread. `stride` is the most samples that any rank has."""
@@ -121,6 +102,18 @@ class Model:
         return lambda: lookup().groups[0]
 
 
-def _table(job: Job, encoding: Encoding, feature: str) -> Table:
-    in_histories = sum(h.max_length / 2 for name, h in job.all_histories.items() if feature in job.fields(name))
-    return Table(encoding.vocabularies[feature].counts, job.all_features[feature].kind == "bag", 1 + in_histories)
+def describe_tables(
+    job: Job, counts: Mapping[str, Array], lengths: Mapping[str, float]
+) -> dict[str, tuple[dict[str, Table], int]]:
+    """The model's tables and the refinement network's, each with their width. `lengths` are the histories' means."""
+    tables = {
+        name: Table(
+            counts[name],
+            job.all_features[name].kind == "bag",
+            1 + sum(length for history, length in lengths.items() if name in job.fields(history)),
+        )
+        for name in job.named("id", "bag")
+    }
+    refiner = {name: tables[name]._replace(lookups=lengths[job.pattern_history]) for name in job.refiner_fields}
+    described = {"tables": (tables, job.model.dim)}
+    return described | ({"refiner_tables": (refiner, job.model.dpn.refiner_dim)} if job.model.refines else {})

@@ -1,6 +1,7 @@
 """Showing a run's progress: a bar on a terminal, plain lines elsewhere, and TensorBoard."""
 
 import logging
+import tempfile
 import time
 from pathlib import Path
 from types import TracebackType
@@ -11,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from torch.utils.tensorboard import SummaryWriter
 
 from dinrec.trainer.metrics import Metrics
+from dinrec.trainer.storage import copy_folder, is_local
 
 log = logging.getLogger("dinrec")
 _SECONDS_BETWEEN_LINES = 10
@@ -20,7 +22,9 @@ class Monitor:
     """Only rank 0 has one."""
 
     def __init__(self, folder: Path) -> None:
-        self._board = SummaryWriter(str(folder))
+        # An event file grows by appending, which object stores can't do, so there it is uploaded now and then.
+        self._folder, self._scratch = folder, None if is_local(folder) else tempfile.TemporaryDirectory()
+        self._board = SummaryWriter(self._scratch.name if self._scratch else str(folder))
         console = Console(stderr=True)
         columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
         self._bar = Progress(
@@ -42,6 +46,12 @@ class Monitor:
         if not self._bar.disable:
             self._bar.stop()
         self._board.close()
+        self._upload()
+
+    def _upload(self) -> None:
+        self._board.flush()
+        if self._scratch:
+            copy_folder(Path(self._scratch.name), self._folder)
 
     def steps(self, stage: str, step: int, steps: int, loss: float, samples_per_second: float) -> None:
         self._board.add_scalar(f"{stage}/loss", loss, step)
@@ -56,5 +66,6 @@ class Monitor:
         known = {name: value for name, value in metrics.items() if value is not None}
         for name, value in known.items():
             self._board.add_scalar(f"{split}/{name}", value, step)
+        self._upload()
         shown = [f"{name} {known[name]:.4f}" for name in ("auc", "gauc", "logloss", "calibration") if name in known]
         log.info("%s at step %d: %s, %.1f%% unseen ids", split, step, ", ".join(shown), 100 * known["unseen_share"])

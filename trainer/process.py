@@ -2,11 +2,12 @@
 
 import logging
 import os
+import signal
 import sys
+import threading
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
-from datetime import timedelta
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from dinrec.inputs.errors import UserError
@@ -14,7 +15,13 @@ from dinrec.inputs.errors import UserError
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-INTERRUPTED = 130
+
+class Stopped(Exception):
+    """Training was told to stop, and has saved its state."""
+
+
+class Hung(Exception):
+    """A rank no longer answers."""
 
 
 class _ToStandardError(logging.Handler):
@@ -41,7 +48,11 @@ def describe(error: BaseException) -> tuple[str, int]:
     if isinstance(error, UserError):
         return f"error: {error}", 2
     if isinstance(error, KeyboardInterrupt):
-        return "Interrupted.", INTERRUPTED
+        return "Interrupted.", 128 + signal.SIGINT
+    if isinstance(error, Stopped):
+        return str(error), 128 + signal.SIGTERM
+    if isinstance(error, Hung):
+        return f"error: {error}. The same command goes on from the last checkpoint.", 3
     return "".join(traceback.format_exception(error)).rstrip(), 1
 
 
@@ -50,25 +61,50 @@ def run_rank(work: Callable[[], object], store: "Store", rank: int, size: int) -
     import torch.distributed as dist
 
     from dinrec.trainer.ranks import connect
+    from dinrec.trainer.watchdog import Watchdog
 
-    code = 0
+    def end(error: BaseException) -> NoReturn:
+        message, code = describe(error)
+        message = f"rank {rank}: {message}" if code == 1 and size > 1 else message
+        # The store ends with the launcher or with rank 0, and behind a cut link it never answers.
+        (alone := threading.Timer(5, _exit, (code, message))).start()
+        with suppress(dist.DistError):
+            if store.add("failures", 1) == 1:
+                print(message, file=sys.stderr, flush=True)
+                store.set("reported", str(code))
+            # A launcher stops all ranks as soon as one exits, so none may exit before the message is out.
+            _exit(int(store.get("reported")))
+        alone.cancel()
+        _exit(code, message)
+
     try:
         connect(store, rank, size)
+        if size > 1:
+            Watchdog(store, rank, size, lambda problem: end(Hung(problem)))
         work()
         dist.barrier()
     except (Exception, KeyboardInterrupt) as error:
-        message, code = describe(error)
-        with suppress(dist.DistError):  # the store ends with the launcher or with rank 0
-            if store.add("failures", 1) == 1:
-                print(
-                    f"rank {rank}: {message}" if code == 1 and size > 1 else message,
-                    file=sys.stderr,
-                    flush=True,
-                )
-                store.set("reported", str(code))
-            # A launcher stops all ranks as soon as one exits, so none may exit before the message is out.
-            store.wait(["reported"], timedelta(seconds=5))
-            code = int(store.get("reported"))
+        end(error)
+    _exit(0)
+
+
+@contextmanager
+def noting_sigterm() -> Iterator[threading.Event]:
+    """An event that SIGTERM sets, in place of ending the process. Only the main thread can have one."""
+    received = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield received
+        return
+    before = signal.signal(signal.SIGTERM, lambda *_: received.set())
+    try:
+        yield received
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _exit(code: int, message: str | None = None) -> NoReturn:
+    """At once: tearing a process group down waits for peers that may be gone, and unloading torch takes a second."""
+    if message:
+        print(message, file=sys.stderr)
     sys.stdout.flush()
-    # Tearing a process group down waits for peers that may be gone, and unloading torch takes a second.
     os._exit(code)

@@ -22,13 +22,12 @@ class Progress(BaseModel):
     seconds: dict[str, float] = {"pretrain": 0, "train": 0}
     validations: list[Validation] = []
 
-    @property
-    def best_step(self) -> int:
-        return _best(self.validations).step if self.validations else self.steps["train"]
+    def ranked(self) -> list[Validation]:
+        """The best first, and of equal ones the earlier."""
+        return sorted(self.validations, key=lambda validation: -validation.merit)
 
-    @property
-    def best_metrics(self) -> Metrics | None:
-        return _best(self.validations).metrics if self.validations else None
+    def metrics_at(self, step: int) -> Metrics | None:
+        return next((validation.metrics for validation in self.validations if validation.step == step), None)
 
     def scheduled(self) -> list[Validation]:
         return [validation for validation in self.validations if validation.scheduled]

@@ -1,12 +1,14 @@
 """The processes that run a job together."""
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
+from uuid import uuid4
 
 import torch
 import torch.distributed as dist
@@ -42,6 +44,16 @@ class Ranks:
             dist.broadcast_object_list(box, 0, self.host)
         return box[0]
 
+    def from_all(self, mine: T) -> list[T]:
+        everyones: list[Any] = [mine] * self.size
+        if self.size > 1:
+            dist.all_gather_object(everyones, mine, self.host)
+        return everyones
+
+    def apart(self) -> "Ranks":
+        """The same ranks, for another thread."""
+        return replace(self, host=_host_group())
+
     def barrier(self) -> None:
         dist.barrier(self.host)
 
@@ -66,8 +78,7 @@ def launcher_store() -> tuple[dist.Store, int, int]:
     if "RANK" not in os.environ:
         return dist.HashStore(), 0, 1
     store, rank, size = next(dist.rendezvous("env://"))
-    # torchrun keeps its store when it restarts the ranks.
-    return dist.PrefixStore(f"dinrec/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store), rank, size
+    return dist.PrefixStore(_fresh_name(store, rank, size), store), rank, size
 
 
 def connect(store: dist.Store, rank: int, size: int) -> None:
@@ -87,14 +98,35 @@ def joined() -> Iterator[Ranks]:
     owned = not dist.is_initialized()
     if owned:
         connect(*launcher_store())
-    host = dist.new_group(backend="gloo", timeout=_HOST_PATIENCE)
-    _calm_gloo()
     try:
-        yield Ranks(dist.get_rank(), dist.get_world_size(), _device(), host)
+        yield Ranks(dist.get_rank(), dist.get_world_size(), _device(), _host_group())
     finally:
         # Other ranks go on using the launcher's store, where a second group of the same name would find stale keys.
         if owned and dist.get_world_size() == 1:
             dist.destroy_process_group()
+
+
+def _host_group() -> dist.ProcessGroup:
+    group = dist.new_group(backend="gloo", timeout=_HOST_PATIENCE)
+    _calm_gloo()
+    return group
+
+
+def _fresh_name(store: dist.Store, rank: int, size: int) -> str:
+    """A name that all ranks agree on and that no earlier start has used.
+
+    torchrun keeps its store when it restarts the ranks or changes their number, and its count of restarts differs
+    between nodes. So each rank asks under a name of its own, and rank 0 answers until all have heard.
+    """
+    name = uuid4().hex
+    if rank:
+        store.set(f"dinrec/asks/{rank}", name)
+        store.add(f"dinrec/heard/{(name := store.get(f'dinrec/answer/{name}').decode())}", 1)
+    while rank == 0 and store.add(f"dinrec/heard/{name}", 0) < size - 1:
+        for other in range(1, size):
+            store.set(f"dinrec/answer/{store.get(f'dinrec/asks/{other}').decode()}", name)
+        time.sleep(0.05)
+    return name
 
 
 def _calm_gloo() -> None:

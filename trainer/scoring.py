@@ -1,12 +1,11 @@
 """Scoring rows with a model, for validation and for a finished run."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 import torch
 
 from dinrec.inputs.candidates import encoded
@@ -14,15 +13,14 @@ from dinrec.inputs.encoding import Encoding
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.loader import held_out
 from dinrec.inputs.prefetch import ahead
-from dinrec.inputs.prepare import prepare
 from dinrec.inputs.reading.files import Data, sources
 from dinrec.inputs.samples import Array, Samples
-from dinrec.inputs.scores import writing_scores
-from dinrec.trainer.checkpoints import Checkpoints
-from dinrec.trainer.metrics import Metrics, measure, probability
+from dinrec.inputs.scores import probability, write_scores
+from dinrec.trainer.checkpoint.series import Checkpoints
+from dinrec.trainer.metrics import Metrics, measure
 from dinrec.trainer.model import Batch, Model
 from dinrec.trainer.ranks import Ranks, joined
-from dinrec.trainer.run import Run
+from dinrec.trainer.run import Run, prepare_job
 from dinrec.trainer.speed import kernels, reuse_freed_memory
 
 # Per rank: small enough for a CPU's cache, and large enough to fill a GPU.
@@ -77,46 +75,55 @@ class Scorer:
 
 def evaluate(run: str | PathLike[str], data: Data | None = None) -> Metrics:
     """The metrics of a run's best checkpoint on `data`; by default on the job's test rows, or else its valid rows."""
-    job = Run(run).job()
-    if data is None and job.data:
-        data = job.data.test or job.data.valid
-    with _opened(Run(run)) as scorer:
-        if data is not None:
-            return scorer.measure(encoded(sources(data), job, scorer.encoding, labelled=True))
-        splits = {}
-        if job.events:
-            Run(run).check(job, prepared := prepare(job))
-            splits = prepared.splits
-        if not (name := next((name for name in ("test", "valid") if name in splits), None)):
-            raise UserError(f"{run}: the job has neither test nor valid rows; name a file with --data")
-        return scorer.measure(held_out(splits[name], job.train.seed))
+    with opened(Run(run)) as scorer:
+        if data is None:
+            return scorer.measure(held_out_rows(Run(run), scorer.encoding))
+        return scorer.measure(encoded(sources(data), scorer.model.job, scorer.encoding, labelled=True))
 
 
-def predict(run: str | PathLike[str], data: Data, out: str | PathLike[str] | None = None) -> Array | None:
-    """The click probability of each row of `data`, in order: returned, or streamed to `out` as the column `score`."""
+def predict(
+    run: str | PathLike[str], data: Data, out: str | PathLike[str] | None = None, keep: Sequence[str] = ()
+) -> Array | None:
+    """The click probability of each row of `data`, in order.
+
+    They are returned, or streamed to the Parquet file `out` as the column `score`, beside the columns to `keep`.
+    """
     files = sources(data)
-    with _opened(Run(run)) as scorer:
+    with opened(Run(run)) as scorer:
         chunks = encoded(files, scorer.model.job, scorer.encoding, labelled=False)
         scores = (probability(scorer.logits(chunk)) for chunk in chunks)
         if out is None:
             return np.concatenate([np.empty(0), *scores])
-        with writing_scores(Path(out), files) if scorer.ranks.leads else nullcontext(lambda table: None) as write:
-            for score in scores:
-                write(pa.table({"score": score}))
+        if scorer.ranks.leads:
+            write_scores(scores, Path(out), files, keep, scorer.model.job.source)
+        for _ in scores:  # the other ranks do their share
+            pass
     return None
 
 
+def held_out_rows(run: Run, encoding: Encoding) -> Iterator[Samples]:
+    """The job's test rows, or else its valid rows."""
+    job = run.job()
+    if job.data and (paths := job.data.test or job.data.valid):
+        return encoded(sources(paths), job, encoding, labelled=True)
+    if job.events:
+        run.check(job, data := prepare_job(job))
+        for name in [name for name in ("test", "valid") if name in data.splits]:
+            return held_out(data.splits[name], job.train.seed)
+    raise UserError(f"{run.folder}: the job has neither test nor valid rows; name a file with --data")
+
+
 @contextmanager
-def _opened(run: Run) -> Iterator[Scorer]:
+def opened(run: Run) -> Iterator[Scorer]:
     job = run.job()
     # Scoring needs no optimizer state, and any plan will do.
     job = job.model_copy(
-        update={"embeddings": job.embeddings.model_copy(update={"optimizer": "sgd", "sharding": "auto"})}
+        update={"embeddings": job.embeddings.model_copy(update={"optimizer": "sgd", "sharding": "auto", "mba": 0})}
     )
     with joined() as ranks:
-        checkpoints, encoding = Checkpoints(run.checkpoints, ranks), run.encoding(job)
-        best = checkpoints.best()
+        checkpoints, encoding = Checkpoints(run.checkpoints, ranks), run.encoding()
+        best, _ = checkpoints.best()
         model = Model(job, encoding, ranks.device)
-        checkpoints.load(best, model.state())
+        best.load(model.state())
         reuse_freed_memory()
         yield Scorer(model, encoding, ranks)

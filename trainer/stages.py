@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -14,6 +15,8 @@ from dinrec.inputs.loader import Loader
 from dinrec.models.dpn import DPN
 from dinrec.models.inputs import Inputs
 from dinrec.trainer.model import Model
+
+_PRETRAINING_STEPS = 2000
 
 
 class Loaded(NamedTuple):
@@ -57,10 +60,12 @@ class Clicks(Stage):
         super().__init__(model, loader)
         self.tables, self.steps = model.tables, model.job.train.epochs * loader.steps_per_epoch
         self.parameters = {name: p for name, p in model.tower.named_parameters() if not name.startswith("refiner.")}
-        split = loader.data.splits["train"]
-        self.events_per_sample = 1 + sum(
-            split.spans(name, split.spread(4096))[1].mean() for name in model.job.all_histories
-        )
+        split, job = loader.data.splits["train"], model.job
+        self.events_per_sample = 1 + sum(map(split.mean_length, job.all_histories))
+        # Keeping a share of the negatives raises the odds by its inverse. The tower learns the true odds.
+        self._offset = -math.log(job.data.kept_negatives) if job.data else 0.0
+        with torch.no_grad():  # Adam would need thousands of steps to move the bias to a rare label's odds.
+            model.tower.head.last.bias.fill_(split.log_odds() - self._offset)
 
     def load(self, step: int) -> Loaded:
         samples, total, most = self.loader.batch(step)
@@ -70,7 +75,9 @@ class Clicks(Stage):
 
     def loss(self, inputs: Inputs, *targets: Tensor) -> Tensor:
         label, weight = targets
-        return F.binary_cross_entropy_with_logits(self.model.tower(inputs), label, weight, reduction="sum")
+        return F.binary_cross_entropy_with_logits(
+            self.model.tower(inputs) + self._offset, label, weight, reduction="sum"
+        )
 
     def growing(self, inputs: Inputs, *targets: Tensor) -> list[list[Tensor | None]]:
         return [[history.events, history.refiner_events] for history in inputs.histories.values()]
@@ -89,7 +96,8 @@ class Pretraining(Stage):
             model.tower.refiner,
             model.job.model.dpn,
         )
-        self.steps = math.ceil(self.options.pretrain_epochs * loader.steps_per_epoch)
+        epochs = self.options.pretrain_epochs or min(4, max(1, _PRETRAINING_STEPS / loader.steps_per_epoch))
+        self.steps = math.ceil(epochs * loader.steps_per_epoch)
         self.parameters, self.events_per_sample = dict(self.refiner.named_parameters()), self.options.window
 
     def load(self, step: int) -> Loaded:

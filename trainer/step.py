@@ -1,7 +1,7 @@
 """The training step: lookup, tower, loss, and the update of tower and tables."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from itertools import chain, pairwise
 from typing import Any
@@ -19,7 +19,7 @@ from dinrec.trainer.stages import Stage
 
 def schedule(config: TrainConfig, step: int, steps: int) -> float:
     """The factor on both learning rates at `step`, counted from 0, of `steps`."""
-    done = step / steps
+    done = min(1, step / steps)
     decay = {"none": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.decay]
     return min(1, (step + 1) / max(config.warmup_steps, 1)) * decay
 
@@ -33,12 +33,14 @@ class Stepper:
         self.config, self.ranks = job.train, dist.get_world_size()
         self.stop = min(stage.steps, job.train.max_steps or stage.steps)
         stage.tables.regularise(job.embeddings.strength(job.train.batch_size))
-        self._parameters = list(stage.parameters.values())
+        self._parameters: list[Tensor] = list(stage.parameters.values())
         self._lr = torch.tensor(job.train.lr, device=self.device)
         self._adam = torch.optim.Adam(self._parameters, self._lr, fused=True, capturable=self.device.type == "cuda")
         for p in self._parameters:  # Adam would wait for its first step, but a checkpoint needs a place to load into.
             moments = {name: torch.zeros_like(p) for name in ("exp_avg", "exp_avg_sq")}
             self._adam.state[p] = {"step": torch.zeros((), device=self.device), **moments}
+        self._other = [p.detach().clone() for p in self._parameters]
+        """Between runs the tower holds the averaged weights, and this the trained ones. In a run they trade places."""
         self._compiled = speed.worth_compiling(stage, self.stop)
         self._loss = speed.compile_tower(stage.loss, self.device) if self._compiled else stage.loss
         record = speed.recorder(stage)
@@ -47,14 +49,29 @@ class Stepper:
     def state(self) -> dict[str, Any]:
         """Both optimizers' state, sharing the live memory."""
         adam = {name: self._adam.state[p] for name, p in self.stage.parameters.items()}
-        return {"tower": adam, "tables": self.stage.tables.optimizer_state()}
+        trained = dict(zip(self.stage.parameters, self._other, strict=True))
+        return {"tower": adam, "trained": trained, "tables": self.stage.tables.optimizer_state()}
 
-    def run(self, start: int, stop: int) -> Iterator[Tensor]:
+    def run(self, start: int, stop: int) -> Generator[Tensor, None, None]:
         """Take these steps, and yield each one's global loss without waiting for the device.
 
         Threads load the coming batches, and the next batch's ids travel while this one is computed.
         """
         self.stage.model.tower.train()
+        self._trade_places()
+        try:
+            yield from self._steps(start, stop)
+        finally:
+            self._trade_places()
+
+    @torch.no_grad()
+    def _trade_places(self) -> None:
+        for parameter, other in zip(self._parameters, self._other, strict=True):
+            held = parameter.clone()
+            parameter.copy_(other)
+            other.copy_(held)
+
+    def _steps(self, start: int, stop: int) -> Iterator[Tensor]:
         sent = ((loaded, loaded.send()) for loaded in ahead(self.stage.load, range(start, stop)))
         for step, (current, _) in enumerate(pairwise(chain(sent, [None])), start):
             assert current
@@ -64,11 +81,14 @@ class Stepper:
             self.stage.tables.schedule(step, factor)
             arguments = receive(), *loaded.targets
             if loaded.most is None:
-                yield self._update(self.stage.loss, *arguments)
+                loss = self._update(self.stage.loss, *arguments)
             elif self.captured:
-                yield self.captured(arguments, self.stage.growing(*arguments), loaded.most)
+                loss = self.captured(arguments, self.stage.growing(*arguments), loaded.most)
             else:
-                yield self._update(self._loss, *arguments)
+                loss = self._update(self._loss, *arguments)
+            with torch.no_grad():  # Early weights are soon out of date, so the average starts short.
+                torch._foreach_lerp_(self._other, self._parameters, max(1 / self.config.averaging, 10 / (step + 10)))
+            yield loss
 
     def _update(self, loss_of: Callable[..., Tensor], *arguments: Any) -> Tensor:
         """Update the tower, and backpropagate into the arguments, which updates the tables that they came from."""
@@ -82,6 +102,8 @@ class Stepper:
         loss = loss.detach()
         if self.ranks > 1:
             _average([loss, *(p.grad for p in self._parameters if p.grad is not None)])
+        if self.config.clip_norm:
+            torch.nn.utils.clip_grad_norm_(self._parameters, self.config.clip_norm)
         self._adam.step()
         return loss
 

@@ -17,7 +17,7 @@ from dinrec.inputs.events.negatives import write_negatives
 from dinrec.inputs.events.sorting import BLOCK_EVENTS, SortedLog
 from dinrec.inputs.events.split import open_splits
 from dinrec.inputs.events.timeline import SPLITS, Timeline, cut_times, lay_out
-from dinrec.inputs.fitting import Fitting, count_unseen, sample_counts
+from dinrec.inputs.fitting import Fitting, sample_counts
 from dinrec.inputs.keys import NULL_KEY, keys_of
 from dinrec.inputs.mapped import Arrays, ArraysWriter
 from dinrec.inputs.parsing import Parsed, parse_keyed
@@ -28,33 +28,26 @@ from dinrec.inputs.store import StoreWriter, write_store
 
 log = logging.getLogger("dinrec")
 
-_ROWS_FOR_UNSEEN = 200_000
+_ROWS_FOR_UNSEEN = 100_000
 
 
-def build_events(schema: Schema, files: dict[str, list[File]], folder: Path) -> None:
+def build_events(schema: Schema, files: dict[str, list[File]], fitting: Fitting, folder: Path) -> None:
     (scratch := folder / "scratch").mkdir()
-    source = SortedLog(schema, files, scratch)
-    builder = _Builder(schema, source, folder)
-    for block in source.blocks():
-        builder.add(block)
-    log.info("Encoding the events")
-    encoding = builder.finish()
+    encoding = _Builder(schema, SortedLog(schema, files, scratch), fitting, folder).run()
     shutil.rmtree(scratch)
     train = open_splits(folder, schema, encoding)["train"]
-    rows = train.spread(_ROWS_FOR_UNSEEN)
-    chunks = (train.take(part).unshared() for part in np.array_split(rows, 1 + len(rows) // 4096))
-    count_unseen(chunks, encoding, len(train) / len(rows))
+    fitting.count_unseen(train.sampled(_ROWS_FOR_UNSEEN), encoding, len(train) / len(train.spread(_ROWS_FOR_UNSEEN)))
 
 
 class _Builder:
-    def __init__(self, schema: Schema, source: SortedLog, folder: Path) -> None:
+    def __init__(self, schema: Schema, source: SortedLog, fitting: Fitting, folder: Path) -> None:
         assert schema.events
-        self.schema, self.config, self.folder = schema, schema.events, folder
+        self.schema, self.config, self.source, self.folder = schema, schema.events, source, folder
         self.cuts = cut_times(self.config, *source.time_range()) if self.config.cuts else np.empty(0)
         table = source.catalogue()
         self.item_keys, self.listed = table[0].to_numpy(), table["listed"].to_numpy(zero_copy_only=False)
         self.catalogue = parse_keyed(keyed_samples(table, item_features(schema), schema), schema)
-        self.fitting = Fitting(schema, folder / "encoding")
+        self.fitting = fitting
         self.events, self.touched = (ArraysWriter(folder / "scratch" / name) for name in ("events", "touched"))
         self.targets = {name: StoreWriter(folder / "scratch" / name) for name in SPLITS}
         self.users = self.remembered = 0
@@ -65,7 +58,14 @@ class _Builder:
         self.ages = np.zeros(AGE_ROWS)
         self.behaviours_found = np.zeros(len(self.config.targets or []), bool)
 
-    def add(self, block: pa.RecordBatch) -> None:
+    def run(self) -> Encoding:
+        for block in self.source.blocks():
+            self._add(block)
+        log.info("Encoding the events")
+        pa.default_memory_pool().release_unused()
+        return self._finish()
+
+    def _add(self, block: pa.RecordBatch) -> None:
         config = self.config
         users, time = block["who"].to_numpy(), block["time"].to_numpy()
         distinct, index = np.unique(block["item"].to_numpy(), return_inverse=True)
@@ -95,7 +95,7 @@ class _Builder:
             self._note_touched(timeline, item)
         self.users, self.remembered = self.users + len(timeline.firsts), self.remembered + int(timeline.offsets[-1])
 
-    def finish(self) -> Encoding:
+    def _finish(self) -> Encoding:
         config, stores = self.config, {name: writer.finish() for name, writer in self.targets.items()}
         if not self.behaviours_found.all():
             absent = (config.targets or [])[self.behaviours_found.argmin()]
@@ -136,15 +136,15 @@ class _Builder:
             counter.add_field(codes[item], self.in_history[name], self.as_candidate[name])
         if config.ages:
             counter.add_ages(block["time"].to_numpy(), self.ages)
-        if name := config.behaviour:
-            keyed = keyed_samples(block, [name], self.schema)
-            self.events.append(("behaviour",), keyed.ids[name][timeline.remembered])
+        if kind := config.behaviour:
+            keyed = keyed_samples(block, [kind], self.schema)
+            self.events.append(("behaviour",), keyed.ids[kind][timeline.remembered])
             # A candidate has no behaviour yet. It gets the null id, which is appended here to have a code.
-            parsed = parse_keyed(replace(keyed, ids={name: np.append(keyed.ids[name], NULL_KEY)}), self.schema)
-            codes, counts = parsed.samples.ids[name], np.zeros(len(parsed.keys[name]))
+            parsed = parse_keyed(replace(keyed, ids={kind: np.append(keyed.ids[kind], NULL_KEY)}), self.schema)
+            codes, counts = parsed.samples.ids[kind], np.zeros(len(parsed.keys[kind]))
             counter.add_field(codes[:-1], counts, None)
             counts[codes[-1]] = len(counter.targets)
-            self.fitting.add(parsed, {name: counts * config.samples_per_target})
+            self.fitting.add(parsed, {kind: counts * config.samples_per_target})
         draws = np.bincount(timeline.user[counter.targets], minlength=len(timeline.firsts))
         self.draws.append(draws * (config.samples_per_target - 1))
 
@@ -168,7 +168,7 @@ class _Builder:
     def _fit_catalogue(self, negatives: Array) -> None:
         """Count the items' features, given how often each item is expected as a negative."""
         samples, keys, _ = self.catalogue
-        each, counts = self.config.samples_per_target, {}
+        each, counts = self.config.samples_per_target, dict[str, Array]()
         for name, codes in samples.ids.items():
             drawn = np.bincount(codes, negatives, len(keys[name]))
             # A negative is never an item of its history, but it may well share a category with one.

@@ -33,20 +33,21 @@ class EventLog:
         self._schema, self._config, self._encoding = schema, schema.events, encoding
         arrays = Arrays(encoding.folder / "log")
         self._users, self._offsets, self._time = (arrays[name,] for name in ("users", "offsets", "time"))
-        self.fields = arrays.under("fields")
+        self.fields, self.release = arrays.under("fields"), arrays.release
         self.catalogue = Store(encoding.folder / "catalogue").samples
         """A sample per item, with the item's key as its group."""
+        self._clock = Clock(time, schema.events.day_first, list) if (time := schema.events.time) else None
         self._of_candidates = {AGE: np.zeros(1, np.int32)} if schema.events.ages else {}
         if behaviour := schema.events.behaviour:
             self._of_candidates[behaviour] = encoding.rows(behaviour, np.array([NULL_KEY]))
 
-    def assemble(self, targets: Samples, owner: Array, items: Samples) -> Samples:
-        """Candidates: `items`, each with the context and the history of the target that `owner` names."""
-        schema, context, length = self._schema, targets.take(owner), targets.pointers["length"]
-        positions = ranges(targets.pointers["end"] - length, length)
+    def assemble(self, context: Samples, items: Samples, spans: dict[str, Array], owner: Array) -> Samples:
+        """Candidates from their context and item. `spans` has each history's `end`, `length` and `time`."""
+        schema, length = self._schema, spans["length"]
+        positions = ranges(spans["end"] - length, length)
         fields = {name: ids.take(positions) for name, ids in self.fields.items()}
         if self._config.ages:
-            fields[AGE] = age_rows(np.repeat(targets.pointers["time"], length) - self._time.take(positions))
+            fields[AGE] = age_rows(np.repeat(spans["time"], length) - self._time.take(positions))
         ids = context.ids | items.ids | {name: row.repeat(len(owner)) for name, row in self._of_candidates.items()}
         of_item = np.tile([name in self._config.item_features for name in schema.named("number")], 2)
         return replace(
@@ -73,10 +74,25 @@ class EventLog:
         clock = Clock(config.time, config.day_first, chunks) if config.time else None
         size = max(1, _EVENTS_PER_CHUNK // config.max_length)
         pieces = (chunk.piece(start, size) for chunk in chunks() for start in range(0, len(chunk.rows), size))
-        return ahead(partial(self._candidates, clock, label), pieces)
+        return ahead(partial(self.given, clock=clock, label=label), pieces)
 
-    def _candidates(self, clock: Clock | None, label: str | None, chunk: Chunk) -> Samples:
-        schema, config = self._schema, self._config
+    def after(self, history: Chunk, candidates: Chunk) -> Samples:
+        """Candidates that share a history which is given as rows of events, and not taken from the log."""
+        config, samples = self._config, self.given(candidates)
+        history = history.piece(max(0, len(history.rows) - config.max_length), config.max_length)
+        fields = self._items(history).ids
+        if config.behaviour:
+            fields[config.behaviour] = self._encoding.rows(
+                config.behaviour, columns.ids(history, config.behaviour).each()
+            )
+        if config.ages and self._clock:
+            fields[AGE] = age_rows((self._clock(candidates)[0] - self._clock(history)).clip(0))
+        events = Lists(np.array([0, len(history.rows)]), {name: fields[name] for name in self._schema.fields("events")})
+        return replace(samples, histories={"events": events}, owner=np.zeros(len(samples), np.int64))
+
+    def given(self, chunk: Chunk, clock: Clock | None = None, label: str | None = None) -> Samples:
+        """One chunk of `candidates`."""
+        schema, config, clock = self._schema, self._config, clock or self._clock
         users, features = present_keys(chunk, config.user), context_features(schema)
         table = pa.record_batch({"who": users, **keyed_columns(chunk, features, schema)})
         targets = self._encoding.encode(parse_keyed(keyed_samples(table, features, schema), schema))
@@ -91,10 +107,11 @@ class EventLog:
         else:
             time = np.zeros(len(users))
         pointers = {"end": end, "length": np.minimum(end - first, config.max_length), "time": time}
-        targets = replace(targets, group=users, pointers=pointers)
-        if label:
-            targets = replace(targets, label=columns.labels(chunk, label))
-        return self.assemble(targets, np.arange(len(users)), self._items(chunk))
+        # A user's candidates usually follow one another, and then share a history.
+        new = (np.diff(end, prepend=-1) != 0) | (np.diff(first, prepend=-1) != 0) | (np.diff(time, prepend=np.nan) != 0)
+        labels = columns.labels(chunk, label) if label else targets.label
+        spans = {name: values[new] for name, values in pointers.items()}
+        return self.assemble(replace(targets, group=users, label=labels), self._items(chunk), spans, np.cumsum(new) - 1)
 
     def _items(self, chunk: Chunk) -> Samples:
         index, known = locate(self.catalogue.group, present_keys(chunk, self._config.item))

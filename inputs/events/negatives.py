@@ -16,7 +16,8 @@ _USERS_PER_BLOCK = 1 << 15
 
 class Negatives:
     def __init__(self, folder: Path) -> None:
-        arrays = Arrays(folder).under()
+        files = Arrays(folder)
+        arrays, self.release = files.under(), files.release
         self._edges, self._offsets, self.free = arrays["edges"], arrays["offsets"], arrays["free"]
         self._free_before, self._skipped = arrays["free_before"], arrays["skipped"]
         self._evenly = self._edges[-1] == len(self._edges) - 1 and arrays["even"][0]

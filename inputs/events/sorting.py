@@ -50,7 +50,7 @@ class SortedLog:
             raise UserError(f"events.items: {self._side[0].path} has no rows")
 
     def time_range(self) -> tuple[float, float]:
-        return self._db.execute("SELECT min(time), max(time) FROM log").fetchall()[0]  # type: ignore[return-value]
+        return self._db.execute("SELECT min(time), max(time) FROM log").fetchall()[0]
 
     def catalogue(self) -> pa.RecordBatch:
         """Every item, in key order. What the log says of an item is taken from its first event, never a later one."""

@@ -36,7 +36,7 @@ class EventSplit(Split):
         if self._negatives:
             dice = scramble(scramble(rows[drawn] + self._salt) + np.uint64(draw))
             items[drawn] = self._negatives.draw(targets.group[owner[drawn]].astype(np.int64), dice)
-        samples = self._log.assemble(targets, owner, self._log.catalogue.take(items))
+        samples = self._log.assemble(targets.take(owner), self._log.catalogue.take(items), targets.pointers, owner)
         return replace(samples, label=samples.label * (slot == 0), weight=weight)
 
     def weights(self, rows: Array) -> Array:
@@ -44,6 +44,14 @@ class EventSplit(Split):
             return np.ones(len(rows), np.float32)
         users = self._targets.samples.group[rows // self.unit]
         return ((rows % self.unit == 0) | (self._negatives.free[users] > 0)).astype(np.float32)
+
+    def release(self) -> None:
+        self._log.release()
+        if self._negatives:
+            self._negatives.release()
+
+    def labels(self, rows: Array) -> Array:
+        return self._targets.labels(rows // self.unit) * (rows % self.unit == 0)
 
     def spans(self, history: str, rows: Array) -> tuple[Array, Array]:
         end, length = (self._targets.samples.pointers[name][rows // self.unit] for name in ("end", "length"))

@@ -43,9 +43,11 @@ class Draft:
 
 
 def chosen(columns: dict[str, Column], name: str | None, flag: str) -> Column | None:
-    """The column that a flag names."""
-    if name is None:
-        return None
+    """The column that a flag names, if it was given."""
+    return None if name is None else named(columns, name, flag)
+
+
+def named(columns: dict[str, Column], name: str, flag: str) -> Column:
     for column in (columns.get(name), *columns.values()):
         if column and simplified(column.name) == simplified(name):
             return column

@@ -51,7 +51,8 @@ def unnamed_user(columns: list[Column]) -> Column | None:
     """Logs are often kept in order of user, which shows as long runs."""
 
     def runs(column: Column) -> int:
-        return 1 + int(np.count_nonzero(np.diff(column.keys)))  # type: ignore[arg-type]
+        assert column.keys is not None
+        return 1 + int(np.count_nonzero(np.diff(column.keys)))
 
     grouped = [c for c in columns if c.single and runs(c) == c.distinct and 1 < c.distinct < len(c.missing) / 2]
     return grouped[0] if len(grouped) == 1 else None

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from dinrec.inputs.errors import UserError
-from dinrec.inputs.guess.draft import Draft, Hints, chosen
+from dinrec.inputs.guess.draft import Draft, Hints, named
 from dinrec.inputs.guess.features import write_features
 from dinrec.inputs.guess.profile import Column
 
@@ -20,8 +20,8 @@ def pair_histories(columns: dict[str, Column], excluded: list[Column], hints: Hi
         if column.lists is not None:
             groups.setdefault(column.lists[1].tobytes(), []).append(column)
     told = {
-        chosen(columns, a, "--history").name: chosen(columns, b, "--history").name for a, b in hints.histories.items()
-    }  # type: ignore[union-attr]
+        named(columns, a, "--history").name: named(columns, b, "--history").name for a, b in hints.histories.items()
+    }
     histories = []
     for group in groups.values():
         pairs = {column.name: told.pop(column.name) for column in group if column.name in told}
@@ -47,11 +47,11 @@ def write_rows_job(
         raise UserError(f"can't tell which ids the lists in {', '.join(lists)} hold; say so with --history LIST=COLUMN")
     needed = [columns[one] for history in histories for one in history.values()]
     rest = [c for c in columns.values() if c not in (label, user) and not any(c.name in h for h in histories)]
-    write_features(draft, [*rest, user] if user in needed else rest, needed)  # type: ignore[list-item]
+    write_features(draft, [*rest, user] if user in needed else rest, needed)
     for number, history in enumerate(histories):
         draft.section(f"histories.history_{number + 1}" if len(histories) > 1 else "histories.history")
         draft.set("columns", history, "oldest event first; --history LIST=COLUMN pairs them otherwise")
-        longest = max(int(columns[name].lists[1].max()) if columns[name].lists else 0 for name in history)  # type: ignore[index]
+        longest = max((int(lists[1].max()) for name in history if (lists := columns[name].lists)), default=0)
         draft.set("max_length", min(max(longest, 50), 200), f"the newest are kept; the longest seen has {longest}")
 
 

@@ -20,7 +20,7 @@ _PARTS = (
     r"\s*(?P<half>[ap]m)?\s*(?:Z|UTC|GMT)?(?:(?P<sign>[-+])(?P<zh>\d\d):?(?P<zm>\d\d)?)?)?\s*$"
 )
 _CLEAR = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y", "%Y %b %d")
-_BY_ORDER = {True: ("%d %m %Y", "%d %m %y"), False: ("%m %d %Y", "%m %d %y")}
+_BY_ORDER: dict[bool | None, tuple[str, ...]] = {True: ("%d %m %Y", "%d %m %y"), False: ("%m %d %Y", "%m %d %y")}
 
 
 class Clock:
@@ -69,7 +69,7 @@ def _from_text(text: pa.Array, day_first: Callable[[], bool | None]) -> Array:
     days = pc.dictionary_encode(pc.struct_field(parts, "day"), "encode")
     midnights = []
     for code, day in enumerate(days.dictionary.to_pylist()):
-        readings = _readings(day) if day else {None: np.nan}
+        readings: dict[bool | None, float] = _readings(day) if day else {None: np.nan}
         order = None if None in readings else day_first()
         if order is None and len(set(readings.values())) == 1:
             order = next(iter(readings))

@@ -54,11 +54,16 @@ def as_table(data: Data) -> pa.Table:
         raise UserError(f"the table can't be converted to Arrow: {error}") from error
 
 
+def is_url(name: str) -> bool:
+    return bool(re.match(r"\w+(://|::)", name))
+
+
 def full_name(pattern: str, folder: Path = Path()) -> str:
     """A URL as it is, and a path as an absolute one."""
-    if re.match(r"\w+(://|::)", pattern := pattern.removeprefix("file://")):
+    if is_url(pattern := pattern.removeprefix("file://")):
         return pattern
-    path = folder / Path(pattern).expanduser()
+    path = Path(pattern).expanduser()
+    path = path if path.is_absolute() else folder / path
     return str(path.parent.resolve() / path.name)  # a link keeps its name, which may tell its compression
 
 

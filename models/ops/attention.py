@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from dinrec.models.ops.dispatch import compute_dtype, kernels_for, random_leaves, with_gradients
+from dinrec.models.ops.grid import Grid
 from dinrec.models.ops.jagged import Segments
+
+Layout = Segments | Grid
 
 _TRIAL_LENGTHS = (0, 1, 2, 31, 32, 33, 0, 150, 7)
 
@@ -18,22 +21,28 @@ def scale(events: Tensor, scales: Tensor, choice: Tensor) -> Tensor:
     return events * scales.index_select(0, choice)
 
 
-def project_concat(events: Tensor, segments: Segments, shift: Tensor, matrices: Tensor, candidate: Tensor) -> Tensor:
+def project_concat(events: Tensor, segments: Layout, shift: Tensor, matrices: Tensor, candidate: Tensor) -> Tensor:
     """[P, D] -> [P, H]: c + e_k W + (e_T * e_k) V, for `shift` c [B, H] and `matrices` W and V [2, D, H]."""
+    if isinstance(segments, Grid):
+        return segments.project(events, shift, matrices[0] + candidate.unsqueeze(2) * matrices[1])
     if kernels := kernels_for(events, concat_trial, *matrices.shape[1:]):
         return _Projection.apply(events, shift, matrices, candidate, segments.offsets, compute_dtype(events), kernels)
     return segments.spread(shift) + events @ matrices[0] + (events * segments.spread(candidate)) @ matrices[1]
 
 
-def project_outer(events: Tensor, segments: Segments, shift: Tensor, matrices: Tensor) -> Tensor:
+def project_outer(events: Tensor, segments: Layout, shift: Tensor, matrices: Tensor) -> Tensor:
     """[P, D] -> [P, H]: c + e_k M, for `shift` c [B, H] and `matrices` M [B, D, H]."""
+    if isinstance(segments, Grid):
+        return segments.project(events, shift, matrices)
     if kernels := kernels_for(events, outer_trial, *matrices.shape[1:]):
         return _Projection.apply(events, shift, matrices, None, segments.offsets, compute_dtype(events), kernels)
     return segments.spread(shift) + segments.matmul(events, matrices)
 
 
-def pool(events: Tensor, weights: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
+def pool(events: Tensor, weights: Tensor, segments: Layout) -> tuple[Tensor, Tensor]:
     """[P, D], [P] -> sum_k a_k e_k and sum_k e_k, each [B, D]."""
+    if isinstance(segments, Grid):
+        return segments.pool(events, weights), segments.sum(events)
     if kernels := kernels_for(events, pool_trial, events.shape[1]):
         real = segments.real.to(weights.dtype)
         return _Pooling.apply(
@@ -42,8 +51,10 @@ def pool(events: Tensor, weights: Tensor, segments: Segments) -> tuple[Tensor, T
     return segments.sum(weights.unsqueeze(1) * events), segments.sum(events)
 
 
-def top(scores: Tensor, segments: Segments, count: int) -> Tensor:
+def top(scores: Tensor, segments: Layout, count: int) -> Tensor:
     """[P] -> [B, count] the positions of each sample's highest scores, or -1. Ties go to the later one."""
+    if isinstance(segments, Grid):
+        return segments.top(scores, count)
     if kernels := kernels_for(scores, top_trial, count):
         return kernels.top(scores.masked_fill(~segments.real, -torch.inf), segments.offsets, count)
     position, found = torch.arange(scores.shape[0], device=scores.device), []

@@ -29,7 +29,7 @@ def statistics(s: Tensor, real: Tensor, group: dist.ProcessGroup | None) -> Stat
 
 def dice(s: Tensor, alpha: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
     p = torch.sigmoid((s - mean) * torch.rsqrt(variance + EPSILON))
-    return p * s + (1 - p) * alpha * s
+    return s * (alpha + p * (1 - alpha))
 
 
 def dice_linear(

@@ -29,6 +29,10 @@ class Segments(NamedTuple):
         """The same, with filler also where `kept` [P] is false."""
         return Segments(self.offsets, self.sample, self.real & kept)
 
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        """[B] each sample's first position, and [B] its end."""
+        return self.offsets[:-1], self.offsets[1:]
+
     def distance(self) -> Tensor:
         """[P] the number of later events in the same list."""
         position = torch.arange(self.sample.shape[0], device=self.sample.device)
@@ -43,6 +47,10 @@ class Segments(NamedTuple):
         sums = values.new_zeros(self.offsets.shape[0], *values.shape[1:])
         # Filler goes to an extra row, which saves a pass that would mask it.
         return sums.index_add(0, self.sample.where(self.real, sums.shape[0] - 1), values)[:-1]
+
+    def dot(self, vectors: Tensor, per_sample: Tensor) -> Tensor:
+        """[P, D], [B, D] -> [P]"""
+        return (vectors * self.spread(per_sample)).sum(1)
 
     def max(self, values: Tensor, empty: float) -> Tensor:
         """[P] -> [B], with `empty` for a sample without positions."""

@@ -1,0 +1,84 @@
+"""`dinrec plan`: what a job would need of a cluster that is not at hand."""
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table as Grid
+from rich.text import Text
+
+from dinrec.embeddings.capacity import USABLE, Cluster, Footprint, require_room
+from dinrec.embeddings.plan import Plan
+from dinrec.inputs.errors import UserError
+from dinrec.trainer.job import Job
+from dinrec.trainer.model import describe_tables
+from dinrec.trainer.run import prepare_job
+from dinrec.trainer.tower import new_tower
+from dinrec.trainer.traffic import traffic
+
+GPUS = {
+    "t4": 16,
+    "l4": 24,
+    "a10": 24,
+    "v100": 32,
+    "a100-40": 40,
+    "l40s": 48,
+    "a100": 80,
+    "h100": 80,
+    "h200": 141,
+    "b200": 180,
+}
+"""GB of memory."""
+
+
+def show_plan(job: Job, shape: str, gpu: str, host_gb: float, rows: Mapping[str, int]) -> None:
+    cluster = _cluster(shape, gpu, host_gb)
+    sizes, lengths = _sizes(job, rows)
+    tables = describe_tables(job, {name: np.broadcast_to(1, size) for name, size in sizes.items()}, lengths)
+    plans = {kind: Plan(group, dim, job.embeddings, cluster) for kind, (group, dim) in tables.items()}
+    grid, needs = Grid("table", "rows", "sharding", "ranks", "GiB on each"), np.zeros((cluster.ranks, 2))
+    for kind, plan in plans.items():
+        for feature, placement in plan.placements().items():
+            name = Text(feature if kind == "tables" else f"{feature} (refiner)")
+            first, *others = placement["ranks"]
+            most = max(need.device for need in plan.needs(feature).values())
+            held_by = f"{first}-{others[-1]}" if others else str(first)
+            grid.add_row(name, f"{sizes[feature]:,}", placement["sharding"], held_by, f"{most / 2**30:,.2f}")
+        for rank, need in plan.needs().items():
+            needs[rank] += need
+    require_room({rank: Footprint(*need) for rank, need in enumerate(needs)}, cluster, job.embeddings)
+    Console().print(grid)
+    device, host = needs.max(0) / 2**30
+    print(f"The fullest GPU holds {device:,.2f} GiB of tables, and can spare {USABLE * cluster.memory / 2**30:,.1f}.")
+    if host:
+        print(f"Its rank keeps {host:,.2f} GiB in host memory.")
+    step = traffic(job, plans, new_tower(job), cluster.ranks)
+    print(
+        f"In a step of {job.train.batch_size:,} samples, a GPU sends {step.sent / 2**20:,.1f} MiB on average, in "
+        f"{step.collectives} collectives. Removing duplicate ids makes that less."
+    )
+
+
+def _cluster(shape: str, gpu: str, host_gb: float) -> Cluster:
+    if not (match := re.fullmatch(r"([1-9]\d{0,2})x([1-9]\d?)", shape)):
+        raise UserError(f"-j {shape}: expected NODESxGPUS, such as 4x8")
+    if gpu.lower() not in GPUS and not gpu.isdecimal():
+        raise UserError(f"--gpu {gpu}: expected its GB of memory, or one of {', '.join(GPUS)}")
+    nodes, per_node = map(int, match.groups())
+    return Cluster(
+        nodes * per_node, per_node, "cuda", 10**9 * (GPUS.get(gpu.lower()) or int(gpu)), int(1e9 * host_gb / per_node)
+    )
+
+
+def _sizes(job: Job, given: Mapping[str, int]) -> tuple[dict[str, int], dict[str, float]]:
+    """Each table's rows and each history's mean length. If every table's size is known, no data is read."""
+    features = job.named("id", "bag")
+    if unknown := set(given) - set(features):
+        raise UserError(f"--rows: {unknown.pop()!r} is not among {features}")
+    sizes = {name: size for name in features if (size := given.get(name, job.all_features[name].hash))}
+    if len(sizes) == len(features):
+        return sizes, {name: history.max_length for name, history in job.all_histories.items()}
+    data = prepare_job(job)
+    lengths = {name: data.splits["train"].mean_length(name) for name in job.all_histories}
+    return {name: len(vocabulary) for name, vocabulary in data.encoding.vocabularies.items()} | sizes, lengths

@@ -1,0 +1,1 @@
+"""`dinrec report`: one self-contained page for one run or several."""

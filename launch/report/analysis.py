@@ -1,0 +1,91 @@
+"""Scoring a run's held-out rows again, to see where it does well."""
+
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from dinrec.inputs.errors import UserError
+from dinrec.inputs.raw import raw_from_log, raw_from_row, row_of
+from dinrec.inputs.reading.files import sources
+from dinrec.inputs.samples import Array, Samples
+from dinrec.inputs.scores import probability
+from dinrec.trainer.explaining import explain_sample
+from dinrec.trainer.job import Job
+from dinrec.trainer.metrics import measure
+from dinrec.trainer.run import Run
+from dinrec.trainer.scoring import Scorer, held_out_rows, opened
+
+ROWS = 200_000
+_EXAMPLES = 3
+_FEWEST = 30
+
+
+@dataclass
+class Analysis:
+    name: str
+    job: Job
+    metrics: dict[str, Any]
+    calibration: list[tuple[float, float]] = field(default_factory=list)
+    """The mean score and the mean label in each tenth of the rows, by score."""
+    by_length: dict[int, float] = field(default_factory=dict)
+    """AUC from each power of two up to the next, and at 0."""
+    by_frequency: dict[int, float] = field(default_factory=dict)
+    examples: list[dict[str, Any]] = field(default_factory=list)
+    problem: str | None = None
+    """Why the rows could not be scored."""
+
+
+def analyse(name: str, run: Run) -> Analysis:
+    analysis = Analysis(name, run.job(), run.metrics())
+    try:
+        with opened(run) as scorer:
+            _score(analysis, scorer, run)
+    except UserError as error:
+        analysis.problem = str(error)
+    return analysis
+
+
+def _score(analysis: Analysis, scorer: Scorer, run: Run) -> None:
+    job, chunks, columns = analysis.job, list[Samples](), []
+    item = job.fields(job.pattern_history)[0]
+    for chunk in held_out_rows(run, scorer.encoding):
+        chunks.append(chunk := chunk.take(np.arange(min(len(chunk), ROWS - sum(map(len, chunks))))))
+        frequency = scorer.encoding.vocabularies[item].counts[chunk.ids[item]]
+        frequency = frequency * (chunk.ids[item] > 0) if item in scorer.encoding.open_features else frequency
+        columns.append(
+            (scorer.logits(chunk), chunk.label, chunk.weight, chunk.histories[job.pattern_history].lengths, frequency)
+        )
+        if sum(map(len, chunks)) == ROWS:
+            break
+    logit, label, weight, length, frequency = map(np.concatenate, zip(*columns, strict=True))
+    tenths = [rows for rows in np.array_split(np.argsort(logit), 10) if weight[rows].any()]
+    analysis.calibration = [
+        (
+            float(np.average(probability(logit[rows]), weights=weight[rows])),
+            float(np.average(label[rows], weights=weight[rows])),
+        )
+        for rows in tenths
+    ]
+    analysis.by_length, analysis.by_frequency = (_auc_by(sizes, logit, label, weight) for sizes in (length, frequency))
+    if job.model.name != "base":
+        # The first clicks with a history that is long enough to be of interest, and short enough to take in.
+        rows = np.argsort(~((label == 1) & (length >= 5) & (length <= 25)), kind="stable")[:_EXAMPLES].tolist()
+        samples = [row_of(chunks, row) for row in rows]
+        if job.data:
+            raws = [raw_from_row(sources(job.data.test or job.data.valid), job, row) for row in rows]
+        else:
+            raws = raw_from_log(samples, job, scorer.encoding)
+        analysis.examples = [
+            explain_sample(scorer, *pair) | {"row": row} for row, *pair in zip(rows, samples, raws, strict=True)
+        ]
+
+
+def _auc_by(sizes: Array, logit: Array, label: Array, weight: Array) -> dict[int, float]:
+    found = {}
+    for low, high in pairwise([0, *(2**power for power in range(40))]):
+        rows = (sizes >= low) & (sizes < high) & (weight > 0)
+        if rows.sum() >= _FEWEST and (auc := measure(logit[rows], label[rows], weight[rows], None)["auc"]) is not None:
+            found[low] = auc
+    return found

@@ -1,0 +1,156 @@
+"""The HTTP interface of an exported model."""
+
+import json
+import socket
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Annotated, Any, NotRequired, Required
+
+import numpy as np
+import prometheus_client as prometheus
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr, create_model, with_config
+from starlette.exceptions import HTTPException
+from typing_extensions import TypedDict
+
+from dinrec.inputs.errors import UserError
+from dinrec.serving.scorer import Scorer
+
+LIMITS = {"body_bytes": 4 << 20, "history_length": 10_000, "candidates": 5_000, "bag_length": 1_000, "bag_ids": 500_000}
+
+_CLOSED = ConfigDict(extra="forbid", allow_inf_nan=False)
+_Id = StrictInt | Annotated[StrictStr, Field(max_length=1024)] | StrictBool | None
+_KINDS: dict[str, Any] = {
+    "id": _Id,
+    "number": Annotated[float, Field(strict=True)] | None,
+    "bag": Annotated[list[_Id], Field(max_length=LIMITS["bag_length"], fail_fast=True)] | None,
+}
+
+
+class Ranking(BaseModel):
+    scores: list[float] = Field(description="Each candidate's click probability, in the request's order.")
+    order: list[int] = Field(description="The candidates' indices, best first.")
+    unseen: dict[str, int] = Field(description="How many of each feature's ids the model never saw.")
+
+
+class Refusal(BaseModel):
+    detail: str
+
+
+def create_app(scorer: Scorer) -> FastAPI:
+    # The interactive pages would load scripts from a CDN.
+    app = FastAPI(title="dinrec", version=str(scorer.manifest.format), docs_url=None, redoc_url=None)
+    registry = prometheus.CollectorRegistry()
+    prometheus.ProcessCollector(registry=registry)
+    seconds = prometheus.Histogram("dinrec_request_seconds", "Requests to /rank.", ["status"], registry=registry)
+    scored = prometheus.Counter("dinrec_candidates", "Candidates scored.", registry=registry)
+    unseen_ids = prometheus.Counter("dinrec_unseen_ids", "Ids that training never saw.", ["feature"], registry=registry)
+    body_type = _body_type(scorer)
+
+    @app.post("/rank", responses={status: {"model": Refusal} for status in (400, 413, 422)})
+    def rank(body: body_type) -> Ranking:  # type: ignore[valid-type]
+        """Score candidates for one history. A feature goes in each candidate or, if all share it, in `context`."""
+        history, candidates, context = (getattr(body, name) for name in ("history", "candidates", "context"))
+        if len(candidates) * sum(len(bag) for bag in context.values() if isinstance(bag, list)) > LIMITS["bag_ids"]:
+            raise UserError(f"context: its bags times the candidates are over the limit of {LIMITS['bag_ids']:,} ids")
+        samples = scorer.requests.encode(history, candidates, context)
+        scores = scorer.probabilities(samples)
+        unseen = {name: count for name, (count, _) in scorer.encoding.unseen(samples).items()}
+        scored.inc(len(scores))
+        for name, count in unseen.items():
+            unseen_ids.labels(name).inc(count)
+        return Ranking(scores=scores.tolist(), order=np.argsort(-scores, kind="stable").tolist(), unseen=unseen)
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/schema")
+    async def schema() -> dict[str, Any]:
+        """The model, the columns that a request has, and its limits."""
+        columns = {name: getattr(scorer.requests, name) for name in ("required", "optional", "history")}
+        return (
+            scorer.manifest.model_dump(include={"format", "model", "step", "precision"}) | columns | {"limits": LIMITS}
+        )
+
+    @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+    async def metrics() -> Response:
+        return Response(prometheus.generate_latest(registry), media_type=prometheus.CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(_: Request, error: RequestValidationError) -> Response:
+        first = error.errors()[0]
+        return _refusal(422, f"{'.'.join(map(str, first['loc'][1:] or first['loc']))}: {first['msg']}")
+
+    @app.exception_handler(UserError)
+    async def mistaken(_: Request, error: UserError) -> Response:
+        return _refusal(422, str(error))
+
+    app.add_middleware(_Guard, observe=lambda status, took: seconds.labels(status).observe(took))
+    return app
+
+
+def serve(scorer: Scorer, host: str, port: int) -> None:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise UserError(f"can't listen on {host}, port {port}: {error.strerror}") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    print(f"Serving on http://{host}:{listener.getsockname()[1]}; /openapi.json describes it.", flush=True)
+    uvicorn.Server(uvicorn.Config(create_app(scorer), log_level="warning")).run([listener])
+
+
+class _Guard:
+    """Refuses a body as soon as it is known to be too large, and times the requests to rank."""
+
+    def __init__(self, app: Callable[..., Awaitable[None]], observe: Callable[[int, float], None]) -> None:
+        self._app, self._observe = app, observe
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        began, size = time.perf_counter(), 0
+        declared = int(dict(scope.get("headers", ())).get(b"content-length", 0))
+
+        async def counted() -> Any:
+            nonlocal size
+            if declared <= LIMITS["body_bytes"]:
+                size += len((message := await receive()).get("body", b""))
+                if size <= LIMITS["body_bytes"]:
+                    return message
+            raise HTTPException(413, f"body: over the limit of {LIMITS['body_bytes']:,} bytes")
+
+        async def timed(message: Any) -> None:
+            if message["type"] == "http.response.start" and scope["path"] == "/rank":
+                self._observe(message["status"], time.perf_counter() - began)
+            await send(message)
+
+        await self._app(scope, counted, timed)
+
+
+def _body_type(scorer: Scorer) -> type[BaseModel]:
+    """Typed dicts, since they take any text as a key."""
+
+    def typed(name: str, fields: Mapping[str, Any]) -> Any:
+        return with_config(_CLOSED)(TypedDict(name, fields))  # type: ignore[operator]
+
+    requests = scorer.requests
+    features = typed(
+        "Features", {n: NotRequired[_KINDS[kind]] for n, kind in (requests.required | requests.optional).items()}
+    )
+    limit = Field(max_length=LIMITS["history_length"], fail_fast=True)
+    history = typed(
+        "History", {n: Required[Annotated[list[_KINDS[kind]], limit]] for n, kind in requests.history.items()}
+    )  # type: ignore[valid-type]
+    return create_model(
+        "Request",
+        __config__=_CLOSED,
+        history=(history, None if scorer.schema.events else ...),
+        candidates=(list[features], Field(min_length=1, max_length=LIMITS["candidates"], fail_fast=True)),  # type: ignore[valid-type]
+        context=(features, {}),
+    )
+
+
+def _refusal(status: int, detail: str) -> Response:
+    """Escaped to ASCII, since the text may repeat a key that is not valid Unicode."""
+    return Response(json.dumps({"detail": detail[:1000]}), status, media_type="application/json")

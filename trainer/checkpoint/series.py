@@ -1,0 +1,120 @@
+"""A run's checkpoints: publishing, pruning, and finding the newest or best one that is intact."""
+
+import hashlib
+import logging
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import xxhash
+from pydantic import BaseModel
+from torch.distributed.checkpoint.api import CheckpointException
+
+from dinrec.inputs.errors import UserError
+from dinrec.trainer.checkpoint.reading import Checkpoint
+from dinrec.trainer.checkpoint.writing import Snapshot
+from dinrec.trainer.progress import Progress
+from dinrec.trainer.ranks import Ranks
+from dinrec.trainer.storage import is_local, remove, write_whole
+
+log = logging.getLogger("dinrec")
+
+MARKER = "checkpoint.json"
+_KEEP_LAST = 2
+
+
+class _Marker(BaseModel):
+    progress: Progress
+    checksums: dict[str, str]
+
+
+class Checkpoints:
+    """A checkpoint counts once its marker is there, which is written last and removed first."""
+
+    def __init__(self, folder: Path, ranks: Ranks) -> None:
+        self.folder, self.ranks = folder, ranks
+        self._writers = ranks.apart()  # the background's messages must not mix with training's
+        self._thread = ThreadPoolExecutor(1, "dinrec-checkpoint")
+        self._saving: Future[None] | None = None
+
+    def save(self, snapshot: Snapshot, progress: Progress, stage: str) -> None:
+        """Start writing. The last one must be `wait`ed for first."""
+        final = self._of_step(progress.steps["train"])
+        if stage == "pretrain":
+            final = final.with_name(f"{final.name}-pretrain-{progress.steps['pretrain']:09}")
+        self._saving = self._thread.submit(self._write, snapshot, progress.model_copy(deep=True), final)
+
+    def wait(self) -> None:
+        saving, self._saving = self._saving, None
+        try:
+            if saving:
+                saving.result()
+        except (CheckpointException, OSError) as error:
+            cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
+            raise UserError(
+                f"{self.folder}: a checkpoint can't be written: {cause.__context__ or cause}. "
+                "Earlier ones are intact, and the same command goes on from the last."
+            ) from error
+
+    def latest(self) -> tuple[Checkpoint, Progress] | None:
+        """None if there is none. It is an error if all are damaged: starting over would overwrite them."""
+        paths = self.ranks.from_leader(lambda: sorted(self.folder.glob("step-*"), reverse=True))
+        for path, progress in self._intact(paths):
+            return Checkpoint(path), progress
+        if self.ranks.from_leader(lambda: any(is_local(path) or (path / MARKER).exists() for path in paths)):
+            raise UserError(f"{self.folder}: every checkpoint is damaged")
+        return None
+
+    def best(self) -> tuple[Checkpoint, Progress]:
+        """The checkpoint that validated best, or without validation the last."""
+        if not (latest := self.latest()):
+            raise UserError(f"{self.folder.parent} has no checkpoint yet")
+        ranked = [self._of_step(validation.step) for validation in latest[1].ranked()]
+        if ranked[:1] != [latest[0].folder]:
+            for path, progress in self._intact(self.ranks.from_leader(lambda: [p for p in ranked if p.exists()])):
+                return Checkpoint(path), progress
+        return latest
+
+    def _of_step(self, step: int) -> Path:
+        return self.folder / f"step-{step:09}"
+
+    def _write(self, snapshot: Snapshot, progress: Progress, final: Path) -> None:
+        # A disk can also rename a folder at once, so there no half-written one ever has a step's name.
+        draft = self.folder / "draft" if is_local(self.folder) else final
+        self._writers.from_leader(lambda: remove(draft, first=MARKER))
+        try:
+            checksums = self._writers.from_all(snapshot.write(draft, self._writers.host))
+        except CheckpointException:
+            self._writers.from_leader(lambda: remove(draft))  # the disk may be full
+            raise
+        marker = _Marker(progress=progress, checksums={name: sum for part in checksums for name, sum in part.items()})
+        self._writers.from_leader(lambda: self._publish(marker, draft, final))
+
+    def _publish(self, marker: _Marker, draft: Path, final: Path) -> None:
+        write_whole(draft / MARKER, marker.model_dump_json(indent=2))
+        if draft != final:
+            remove(final)  # a damaged one, which training has now caught up with
+            draft.rename(final)
+        earlier = [path for path in sorted(self.folder.glob("step-*")) if path.name <= final.name]
+        for old in set(earlier[:-_KEEP_LAST]) - set(map(self._of_step, marker.progress.steps_to_keep())):
+            remove(old.rename(draft) if draft != final else old, first=MARKER)
+
+    def _intact(self, paths: list[Path]) -> Iterator[tuple[Path, Progress]]:
+        """The ranks share out the files to check."""
+        for path in paths:
+            marker, damaged = None, True
+            try:
+                marker = _Marker.model_validate_json((path / MARKER).read_text())
+                mine = sorted(marker.checksums.items())[self.ranks.rank :: self.ranks.size]
+                damaged = any(_checksum(path / name) != expected for name, expected in mine)
+            except (FileNotFoundError, ValueError):
+                pass
+            if not self.ranks.anywhere(damaged) and marker:
+                yield path, marker.progress
+            elif self.ranks.leads:
+                log.warning("%s is damaged or incomplete, and is passed over.", path)
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
