@@ -77,17 +77,20 @@ def main() -> None:
     parser.add_argument("--items", type=int, default=10_000_000 if torch.cuda.is_available() else 2_000_000)
     parser.add_argument("--batches", type=int, default=256, help="in dinrec's Parquet file")
     parser.add_argument("--seconds", type=float, default=5, help="of timing per contender")
+    parser.add_argument("--passes", type=int, default=2, help="over all contenders; each keeps its best")
     parser.add_argument("--out", type=Path, help="a folder for step.md and step.png")
-    options, timings = parser.parse_args(), []
+    options, best = parser.parse_args(), {}
     for shape_name in options.shapes:
         shape = SHAPES[shape_name]._replace(items=options.items)
         with tempfile.TemporaryDirectory() as folder:
             job_file, result = write_job(shape, options.batches, Path(folder)), Path(folder, "result.json")
-            for name in options.contenders:
+            for name in options.contenders * options.passes:
                 # A process each, so that none inherits another's memory or compiled code.
                 if spawn(partial(time_contender, name, shape, job_file, options.seconds, result), options.ranks) == 0:
-                    timings.append(Timing(shape_name, name, shape.batch_size, *json.loads(result.read_text())))
-                    print(f"{shape_name}, {name}: {timings[-1].seconds * 1e3:.2f} ms", flush=True)
+                    timing = Timing(shape_name, name, shape.batch_size, *json.loads(result.read_text()))
+                    best[shape_name, name] = min(timing, best.get((shape_name, name), timing))
+                    print(f"{shape_name}, {name}: {timing.seconds * 1e3:.2f} ms", flush=True)
+    timings = list(best.values())
     print(table(timings))
     if options.out:
         options.out.mkdir(parents=True, exist_ok=True)

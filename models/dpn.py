@@ -68,7 +68,7 @@ class DPN(DIN):
     def retrieve(self, history: History, attended: Attended) -> Tensor:
         """[B, K, l] the windows that end at the events with the highest weights.
 
-        Nothing ties a weight's sign to relevance, so unless `config.paper` the event's cosine with the candidate is added.
+        Nothing ties a weight's sign to relevance, so unless `config.paper` the cosine with the candidate is added.
         """
         scores = attended.weights.detach()
         if not self.options.retrieval:

@@ -4,7 +4,7 @@ import json
 import socket
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Annotated, Any, NotRequired, Required
+from typing import Annotated, Any, NotRequired
 
 import numpy as np
 import prometheus_client as prometheus
@@ -20,12 +20,17 @@ from dinrec.serving.scorer import Scorer
 
 LIMITS = {"body_bytes": 4 << 20, "history_length": 10_000, "candidates": 5_000, "bag_length": 1_000, "bag_ids": 500_000}
 
+
+def _list_of(item: Any, limit: str) -> Any:
+    return Annotated[list[item], Field(max_length=LIMITS[limit], fail_fast=True)]
+
+
 _CLOSED = ConfigDict(extra="forbid", allow_inf_nan=False)
 _Id = StrictInt | Annotated[StrictStr, Field(max_length=1024)] | StrictBool | None
 _KINDS: dict[str, Any] = {
     "id": _Id,
     "number": Annotated[float, Field(strict=True)] | None,
-    "bag": Annotated[list[_Id], Field(max_length=LIMITS["bag_length"], fail_fast=True)] | None,
+    "bag": _list_of(_Id, "bag_length") | None,
 }
 
 
@@ -138,15 +143,14 @@ def _body_type(scorer: Scorer) -> type[BaseModel]:
     features = typed(
         "Features", {n: NotRequired[_KINDS[kind]] for n, kind in (requests.required | requests.optional).items()}
     )
-    limit = Field(max_length=LIMITS["history_length"], fail_fast=True)
     history = typed(
-        "History", {n: Required[Annotated[list[_KINDS[kind]], limit]] for n, kind in requests.history.items()}
-    )  # type: ignore[valid-type]
+        "History", {name: _list_of(_KINDS[kind], "history_length") for name, kind in requests.history.items()}
+    )
     return create_model(
         "Request",
         __config__=_CLOSED,
         history=(history, None if scorer.schema.events else ...),
-        candidates=(list[features], Field(min_length=1, max_length=LIMITS["candidates"], fail_fast=True)),  # type: ignore[valid-type]
+        candidates=(_list_of(features, "candidates"), Field(min_length=1)),
         context=(features, {}),
     )
 

@@ -3,7 +3,6 @@
 import json
 from html.parser import HTMLParser
 
-import numpy as np
 import pytest
 
 from dinrec.inputs.errors import UserError

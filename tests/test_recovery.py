@@ -76,7 +76,7 @@ def newest(run):
 
 @pytest.fixture(scope="module")
 def long_job(tmp_path_factory):
-    settings = {"model.name": "dpn", "model.dpn.pretrain_epochs": 2, "train.epochs": 4, "train.patience": 9}
+    settings = {"model.name": "dpn", "model.dpn.pretrain_epochs": 1, "train.epochs": 5, "train.patience": 9}
     settings |= {"train.checkpoint_every": 2, "train.warmup_steps": 20, "embeddings.mba": 0.1}
     return load_job(write_job(tmp_path_factory.mktemp("long"), rows(1000)), settings)
 

@@ -24,7 +24,10 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 def whole(state):
     """The sharded tensors of all ranks, put together."""
-    mine, parts = {name: torch.zeros(sharded.size()) for name, sharded in state.items()}, [None] * dist.get_world_size()
+    mine, parts = (
+        {name: torch.zeros(sharded.metadata().size) for name, sharded in state.items()},
+        [None] * dist.get_world_size(),
+    )
     for name, sharded in state.items():
         for shard in sharded.local_shards():
             corner, size = shard.metadata.shard_offsets, shard.metadata.shard_sizes

@@ -135,7 +135,7 @@ def test_the_refiner_learns_and_is_then_frozen(tmp_path):
     """Histories count upwards, so noise is easy to tell. Chance has a loss of 3 ln 5 = 4.83, the best 3 ln 3 = 3.30."""
     clicked = [[(start + i) % 60 for i in range(8)] for start in range(3000)]
     table = changed(rows(3000), clicked=clicked, clicked_category=[[i // 6 for i in ids] for ids in clicked])
-    settings = {"model.name": "dpn", "model.dpn.pretrain_epochs": 8, "train.decay": "none", "train.batch_size": 100}
+    settings = {"model.name": "dpn", "model.dpn.pretrain_epochs": 8, "train.batch_size": 100}
     job_file, states = write_job(tmp_path, table), []
     for epochs in (1, 2):
         train(load_job(job_file, settings | {"train.epochs": epochs}), tmp_path / "run")

@@ -30,7 +30,7 @@ class TrainConfig(Section):
     warmup_steps: int = Field(0, ge=0)
     """Steps over which both learning rates rise from nothing."""
     decay: Literal["none", "linear", "cosine"] = "linear"
-    """How both learning rates fall to zero over all epochs."""
+    """How both learning rates fall to zero over all epochs. Pre-training keeps them up."""
     clip_norm: float | None = Field(None, gt=0)
     """Scale the tower's gradient down to at most this norm."""
     averaging: int = Field(100, ge=1)

@@ -36,6 +36,7 @@ class Stage(ABC):
     steps: int
     """The length of the schedule."""
     events_per_sample: float
+    decays = True
 
     def __init__(self, model: Model, loader: Loader) -> None:
         self.model, self.loader = model, loader
@@ -85,6 +86,7 @@ class Clicks(Stage):
 
 class Pretraining(Stage):
     name = "pretrain"
+    decays = False  # it is short, and far from converged when it ends
 
     def __init__(self, model: Model, loader: Loader) -> None:
         super().__init__(model, loader)

@@ -17,9 +17,9 @@ from dinrec.trainer.job import TrainConfig
 from dinrec.trainer.stages import Stage
 
 
-def schedule(config: TrainConfig, step: int, steps: int) -> float:
-    """The factor on both learning rates at `step`, counted from 0, of `steps`."""
-    done = min(1, step / steps)
+def schedule(config: TrainConfig, step: int, stage: Stage) -> float:
+    """The factor on both learning rates at `step`, counted from 0."""
+    done = min(1, step / stage.steps) if stage.decays else 0
     decay = {"none": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.decay]
     return min(1, (step + 1) / max(config.warmup_steps, 1)) * decay
 
@@ -76,7 +76,7 @@ class Stepper:
         for step, (current, _) in enumerate(pairwise(chain(sent, [None])), start):
             assert current
             loaded, receive = current
-            factor = schedule(self.config, step, self.stage.steps)
+            factor = schedule(self.config, step, self.stage)
             self._lr.fill_(self.config.lr * factor)
             self.stage.tables.schedule(step, factor)
             arguments = receive(), *loaded.targets

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch.distributed as dist
 
@@ -78,7 +79,8 @@ class Watchdog:
 
 def _collectives_begun() -> int:
     """The rank that the others wait for has begun fewer than they have."""
-    return dist.group.WORLD._get_sequence_number_for_group() if dist.group.WORLD else 0
+    group: Any = dist.group.WORLD
+    return group._get_sequence_number_for_group() if group else 0
 
 
 def _named(ranks: list[int]) -> str:

@@ -51,7 +51,7 @@ def write_rows_job(
     for number, history in enumerate(histories):
         draft.section(f"histories.history_{number + 1}" if len(histories) > 1 else "histories.history")
         draft.set("columns", history, "oldest event first; --history LIST=COLUMN pairs them otherwise")
-        longest = max((int(lists[1].max()) for name in history if (lists := columns[name].lists)), default=0)
+        longest = max((int(found[1].max()) for name in history if (found := columns[name].lists)), default=0)
         draft.set("max_length", min(max(longest, 50), 200), f"the newest are kept; the longest seen has {longest}")
 
 

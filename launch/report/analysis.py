@@ -78,7 +78,8 @@ def _score(analysis: Analysis, scorer: Scorer, run: Run) -> None:
         else:
             raws = raw_from_log(samples, job, scorer.encoding)
         analysis.examples = [
-            explain_sample(scorer, *pair) | {"row": row} for row, *pair in zip(rows, samples, raws, strict=True)
+            explain_sample(scorer, sample, raw) | {"row": row}
+            for row, sample, raw in zip(rows, samples, raws, strict=True)
         ]
 
 

@@ -23,7 +23,11 @@ def local_parts(state: Mapping[str, Any], prefix: str = "") -> Iterator[Part]:
         elif hasattr(value, "local_shards"):
             for shard in value.local_shards():
                 yield Part(
-                    prefix + key, value.size(), tuple(shard.metadata.shard_offsets), shard.tensor.detach(), False
+                    prefix + key,
+                    value.metadata().size,
+                    tuple(shard.metadata.shard_offsets),
+                    shard.tensor.detach(),
+                    False,
                 )
         else:
             yield Part(prefix + key, value.shape, (0,) * value.dim(), value.detach(), True)

@@ -1,0 +1,68 @@
+"""Seeded gates on generated data, under default settings: each part of the models must go on earning its place."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from benchmarks import patterns
+from dinrec.inputs.raw import raw_from_row, row_of
+from dinrec.inputs.reading.files import sources
+from dinrec.launch.clicks import click_log, write_click_job
+from dinrec.trainer import load_job, train
+from dinrec.trainer.explaining import explain_sample
+from dinrec.trainer.run import Run
+from dinrec.trainer.scoring import held_out_rows, opened
+from jobs import log_job
+
+QUICK = {"model.dim": 16, "train.compile": True}
+
+
+def test_attention_helps_and_scores_are_calibrated(tmp_path):
+    job_file, test = write_click_job(tmp_path, users=3000), click_log(8000, seed=9)
+    base, din = (
+        train(load_job(job_file, QUICK | {"model.name": name, "data.test": test}), tmp_path / name)["test"]
+        for name in ("base", "din")
+    )
+    assert din["auc"] > base["auc"] + 0.03
+    assert din["calibration"] == pytest.approx(1, abs=0.02)
+
+
+def test_scores_are_corrected_for_down_sampled_negatives(tmp_path):
+    rows = click_log(8000, seed=0)
+    kept = rows.filter(np.array(rows["clicked"], bool) | (np.random.default_rng(0).random(len(rows)) < 0.25))
+    settings = {"data.train": kept, "data.test": click_log(8000, seed=9), "data.kept_negatives": 0.25}
+    result = train(load_job(write_click_job(tmp_path, users=3000), QUICK | settings), tmp_path / "run")
+    assert result["test"]["calibration"] == pytest.approx(1, abs=0.02)
+
+
+def test_mba_helps_on_a_sparse_log(tmp_path):
+    random, user = np.random.default_rng(0), np.repeat(np.arange(3000), 8)
+    topic = np.where(random.random(len(user)) < 0.7, user % 20, random.integers(20, size=len(user)))
+    item = topic + 20 * random.integers(100, size=len(user))
+    log = pa.table({"user": user, "item": item, "time": np.arange(len(user))})
+
+    def auc(mba):
+        more = {"model": {"dim": 16}, "embeddings": {"mba": mba}, "train": {"compile": True, "epochs": 6}}
+        return train(log_job(log, tmp_path, more), tmp_path / str(mba))["test"]["auc"]
+
+    assert auc(None) > auc(0) + 0.015
+
+
+def test_dpn_finds_planted_patterns_that_din_cannot(tmp_path):
+    job_file = patterns.write_job(tmp_path, 30_000)
+    settings = QUICK | {"train.batch_size": 256, "train.epochs": 2}
+    din, dpn = (
+        train(load_job(job_file, settings | {"model.name": name}), tmp_path / name)["test"]["auc"]
+        for name in ("din", "dpn")
+    )
+    assert dpn > 0.9 > 0.7 > din
+    run, found, cleaned = Run(tmp_path / "dpn"), [], []
+    with opened(run) as scorer:
+        chunks, job = list(held_out_rows(run, scorer.encoding)), run.job()
+        for row, planted in enumerate(patterns.planted_rows(60, seed=2)["run"].to_pylist()):
+            shown = explain_sample(scorer, row_of(chunks, row), raw_from_row(sources(job.data.test), job, row))
+            matching = [pattern for pattern in shown["patterns"] if pattern["retrieved"][-1] == planted[-1]]
+            found.append(bool(matching))
+            cleaned += [pattern["kept"] == planted for pattern in matching]
+    assert np.mean(found) > 0.9, "retrieval finds the run; by chance it would in a fifth of the rows"
+    assert np.mean(cleaned) > 0.8, "refinement drops the noise; by chance it would in a sixth"
