@@ -1,6 +1,6 @@
 """Time `init` and `prepare` from outside: each format, event logs of two sizes, and a large vocabulary.
 
-python -m benchmarks.data formats events vocabulary
+python -m benchmarks.data formats events training vocabulary
 """
 
 import tempfile
@@ -15,6 +15,9 @@ import pyarrow.parquet as pq
 
 from benchmarks.commands import show
 from benchmarks.shapes import SHAPES, write_job
+from dinrec import trainer
+from dinrec.inputs.prepare import prepare
+from dinrec.trainer import load_job
 
 _PIECE = 1_000_000
 
@@ -58,6 +61,27 @@ def events(folder: Path, count: int) -> None:
     show(f"`prepare`, a log of {count:,} events", "prepare", job)
 
 
+def training(folder: Path, count: int) -> None:
+    """The rows hold the very samples that the log gives."""
+    job = load_job(write_log(folder, count), {"train.max_steps": 150, "train.compile": True, "events.split": "none"})
+    samples = prepare(job).splits["train"].take(np.arange(150 * job.train.batch_size)).unshared()
+    events = samples.histories["events"]
+    lists = {f"{name}s": pa.LargeListArray.from_arrays(events.offsets, ids) for name, ids in events.values.items()}
+    rows = {
+        "data": {
+            "train": pa.table({**samples.ids, **lists, "label": samples.label}),
+            "label": "label",
+            "cache": str(folder),
+        },
+        "features": {name: {"kind": "id"} for name in samples.ids},
+        "histories": {"events": {"columns": dict(zip(lists, samples.ids, strict=True))}},
+        "train": {"max_steps": 150, "compile": True},
+    }
+    for number, (name, each) in enumerate([("rows", load_job(rows)), ("a log", job)] * 2):
+        rate = trainer.train(each, folder / str(number))["train"]["samples_per_second"]
+        print(f"| training from {name}: {rate:,.0f} samples/s | | |", flush=True)
+
+
 def vocabulary(folder: Path, count: int) -> None:
     def piece(start: int) -> pa.Table:
         ids = np.arange(start, start + _PIECE).reshape(-1, 20)
@@ -75,6 +99,7 @@ def vocabulary(folder: Path, count: int) -> None:
 BENCHMARKS = {
     "formats": (formats, (10, 500)),
     "events": (events, (10_000_000, 100_000_000)),
+    "training": (training, (1_000_000,)),
     "vocabulary": (vocabulary, (10_000_000, 100_000_000)),
 }
 

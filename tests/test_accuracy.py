@@ -12,7 +12,6 @@ from dinrec.trainer import load_job, train
 from dinrec.trainer.explaining import explain_sample
 from dinrec.trainer.run import Run
 from dinrec.trainer.scoring import held_out_rows, opened
-from jobs import log_job
 
 QUICK = {"model.dim": 16, "train.compile": True}
 
@@ -35,17 +34,19 @@ def test_scores_are_corrected_for_down_sampled_negatives(tmp_path):
     assert result["test"]["calibration"] == pytest.approx(1, abs=0.02)
 
 
-def test_mba_helps_on_a_sparse_log(tmp_path):
-    random, user = np.random.default_rng(0), np.repeat(np.arange(3000), 8)
-    topic = np.where(random.random(len(user)) < 0.7, user % 20, random.integers(20, size=len(user)))
-    item = topic + 20 * random.integers(100, size=len(user))
-    log = pa.table({"user": user, "item": item, "time": np.arange(len(user))})
-
-    def auc(mba):
-        more = {"model": {"dim": 16}, "embeddings": {"mba": mba}, "train": {"compile": True, "epochs": 6}}
-        return train(log_job(log, tmp_path, more), tmp_path / str(mba))["test"]["auc"]
-
-    assert auc(None) > auc(0) + 0.015
+def test_mba_holds_off_the_collapse_after_the_first_epoch(tmp_path):
+    """Each page is in two rows, and can only be learnt by heart."""
+    rows = click_log(2500, seed=0)
+    rows, test = (
+        t.append_column("page", pa.array(np.arange(len(t)) % 12_500)) for t in (rows, click_log(1000, seed=9))
+    )
+    settings = QUICK | {"data.train": rows, "data.valid": None, "data.test": test, "features.page.kind": "id"}
+    job_file = write_click_job(tmp_path, users=80)
+    with_mba, without = (
+        train(load_job(job_file, settings | {"embeddings.mba": mba}), tmp_path / str(mba))["test"]["auc"]
+        for mba in (None, 0)
+    )
+    assert with_mba > without + 0.03
 
 
 def test_dpn_finds_planted_patterns_that_din_cannot(tmp_path):
