@@ -18,11 +18,15 @@ class Timing(NamedTuple):
 
 
 def table(timings: list[Timing]) -> str:
-    lines = ["| shape | contender | ms a step | samples/s | x best stock | warm-up, s | peak GiB |", "|---" * 7 + "|"]
+    lines = [
+        "| shape | contender | ms a step | samples/s | x best stock | warm-up, s | GPU GiB beyond tables |",
+        "|---" * 7 + "|",
+    ]
     for t in timings:
         stock = [other.rate for other in timings if other.shape == t.shape and other.contender.startswith("stock")]
         ratio = f"{t.rate / max(stock):.2f}" if stock else ""
-        figures = f"{t.seconds * 1e3:.1f} | {t.rate:,.0f} | {ratio} | {t.warm_up:.0f} | {t.peak_bytes / 2**30:.2f}"
+        memory = f"{t.peak_bytes / 2**30:.2f}" if t.peak_bytes else ""
+        figures = f"{t.seconds * 1e3:.1f} | {t.rate:,.0f} | {ratio} | {t.warm_up:.0f} | {memory}"
         lines.append(f"| {t.shape} | {t.contender} | {figures} |")
     return "\n".join(lines) + "\n"
 

@@ -1,5 +1,6 @@
 """Which rank holds which part of each table. Planning needs neither the tables nor the cluster to exist."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -27,6 +28,10 @@ _OPTIMIZERS = {
     "rowwise_adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
     "adam": EmbOptimType.ADAM,
 }
+
+# These warn about how TorchRec is called and how it calls torch, which no user can act on.
+for _noisy in ("torch.fx._symbolic_trace", "torchrec.distributed.planner.types"):
+    logging.getLogger(_noisy).addFilter(lambda record: record.levelno >= logging.ERROR)
 
 
 class Table(NamedTuple):

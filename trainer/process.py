@@ -38,9 +38,6 @@ def show_log() -> None:
         log.addHandler(_ToStandardError())
         log.setLevel(logging.INFO)
         log.propagate = False
-    # These warn about how TorchRec is called and how it calls torch, which no user can act on.
-    for name in ("torch.fx._symbolic_trace", "torchrec.distributed.planner.types"):
-        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
 
 
 def describe(error: BaseException) -> tuple[str, int]:

@@ -56,8 +56,9 @@ class Run:
     def check(self, job: Job, data: Prepared | None = None) -> None:
         """Refuse a folder that holds anything but an earlier start of this job, on this data."""
         if not self._manifest.exists():
-            taken = self.folder.exists() and (self.folder.is_file() or any(self.folder.iterdir()))
-            if taken and not self._lock.exists():
+            names = {path.name for path in self.folder.iterdir()} if self.folder.is_dir() else set()
+            half_made = "lock" in names and names <= {"lock", "job.toml", ".job.toml", ".run.json"}
+            if self.folder.is_file() or (names and not half_made):
                 raise UserError(f"{self.folder} is not a run folder and is not empty; choose another --out")
             return
         if not self._has_checkpoints():

@@ -58,4 +58,4 @@ def reuse_freed_memory() -> None:
     """Keep freed memory in the process. glibc returns each large block, and every step would fault it in again."""
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
-    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)

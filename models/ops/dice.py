@@ -96,6 +96,11 @@ class _SumOverRanks(torch.autograd.Function):
 
 
 def _summed(term: Tensor, group: dist.ProcessGroup) -> Tensor:
+    if term.is_cpu and not torch.compiler.is_compiling():
+        # One round of messages. Gloo's ring takes several, which for so few numbers is all of the cost.
+        mine = term.expand(group.size(), *term.shape).contiguous()
+        dist.all_to_all_single(everyones := torch.empty_like(mine), mine, group=group)
+        return everyones.sum(0)
     total = term.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=group)
     return total

@@ -1,0 +1,31 @@
+"""Time dinrec's step on all of torchrun's ranks, with a shape's batch on each. Run it on clusters of several sizes.
+
+torchrun ... -m benchmarks.scaling SHARED_FOLDER --shape ads
+"""
+
+from argparse import ArgumentParser
+from pathlib import Path
+
+from benchmarks.shapes import SHAPES, write_job
+from benchmarks.step import time_contenders
+from dinrec.trainer.process import run_rank
+from dinrec.trainer.ranks import joined, launcher_store
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="an empty folder that all nodes see")
+    parser.add_argument("--shape", default="ads", choices=SHAPES)
+    parser.add_argument("--items", type=int, default=10_000_000)
+    options = parser.parse_args()
+    with joined() as ranks:
+        shape = SHAPES[options.shape]
+        shape = shape._replace(batch_size=shape.batch_size * ranks.size, items=options.items)
+        job_file = ranks.from_leader(lambda: write_job(shape, 8, options.folder))
+        (timing,) = time_contenders(["dinrec, from Parquet"], options.shape, shape, job_file, rounds=9)
+        if ranks.leads:
+            print(f"{ranks.size} ranks: {timing.seconds * 1e3:.2f} ms a step, {timing.rate:,.0f} samples/s")
+
+
+if __name__ == "__main__":
+    run_rank(main, *launcher_store())
