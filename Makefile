@@ -24,6 +24,7 @@ install: $(VENV)/.installed
 # TorchRec's own requirements would pull in the CUDA build of FBGEMM on every machine.
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --upgrade pip
 	$(BIN)/pip install --quiet --editable ".[$(EXTRA)]"
 	$(BIN)/pip install --quiet --no-deps torchrec==1.8.0
 	touch $@
