@@ -29,6 +29,9 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/pip install --quiet --no-deps torchrec==1.8.0
 	touch $@
 
+# s3fs takes only a few versions of botocore, and pip would search for minutes for the boto3 that goes with them.
 $(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/pip install --quiet --editable ".[$(EXTRA),s3]"
+	$(BIN)/pip install --quiet "boto3==$$($(BIN)/python -c 'import botocore; print(botocore.__version__)')"
 	$(BIN)/pip install --quiet --editable ".[$(EXTRA),dev]"
 	touch $@
