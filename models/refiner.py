@@ -5,13 +5,16 @@ from torch import Tensor, nn
 
 
 class Refiner(nn.Module):
-    """Position embeddings, two post-norm Transformer layers and an MLP, over windows of l events."""
+    """Position embeddings, two post-norm Transformer layers and an MLP, over windows of l events.
+
+    Its activation is smooth. At ReLU's corner, rounding flips a gradient, and ranks then learn different networks.
+    """
 
     def __init__(self, width: int, window: int) -> None:
         super().__init__()
         self.position = nn.Parameter(0.01 * torch.randn(window, width))
         self.layers = nn.ModuleList(_Layer(width) for _ in range(2))
-        self.score = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 1, bias=False))
+        self.score = nn.Sequential(nn.Linear(width, width), nn.SiLU(), nn.Linear(width, 1, bias=False))
 
     def forward(self, events: Tensor, present: Tensor) -> Tensor:
         """[W, l, R], [W, l] -> [W, l] logits. A window near the start of a history has absent slots."""
@@ -33,7 +36,7 @@ class _Layer(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.project = nn.Linear(width, 3 * width, bias=False)
-        self.feed = nn.Sequential(nn.Linear(width, 2 * width), nn.ReLU(), nn.Linear(2 * width, width))
+        self.feed = nn.Sequential(nn.Linear(width, 2 * width), nn.SiLU(), nn.Linear(2 * width, width))
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
 
     def forward(self, x: Tensor, present: Tensor) -> Tensor:

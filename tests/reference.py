@@ -55,8 +55,8 @@ def refiner_logits(p, events):
             return F.layer_norm(x, x.shape[1:], p[f"{layer}.norms.{i}.weight"], p[f"{layer}.norms.{i}.bias"])
 
         x = norm(0, x + F.scaled_dot_product_attention(*linear(p, f"{layer}.project", x)[None].chunk(3, 2))[0])
-        x = norm(1, x + linear(p, f"{layer}.feed.2", linear(p, f"{layer}.feed.0", x).relu()))
-    return linear(p, "refiner.score.2", linear(p, "refiner.score.0", x).relu())[:, 0]
+        x = norm(1, x + linear(p, f"{layer}.feed.2", F.silu(linear(p, f"{layer}.feed.0", x))))
+    return linear(p, "refiner.score.2", F.silu(linear(p, "refiner.score.0", x)))[:, 0]
 
 
 def highest(scores, count):

@@ -77,7 +77,7 @@ def dry_run(folder, *scheduler, more=()):
     component = ["dinrec.train", "--config", "/jobs/my job.toml", "--out", "/runs/a", "-j", "2x4", "--gpu", 4, *more]
     done = command("torchx", "run", "--dryrun", "--workspace", "", "-s", *scheduler, *component, cwd=folder)
     assert done.returncode == 0, done.stderr
-    return (done.stdout + done.stderr).split("=== SCHEDULER REQUEST ===")[1]
+    return (done.stderr + done.stdout).split("=== SCHEDULER REQUEST ===")[1]
 
 
 def test_the_slurm_dry_run_is_a_valid_script(tmp_path):
