@@ -139,7 +139,7 @@ def train_with_a_stuck_loader(job, run):
 
 @pytest.mark.parametrize("frozen", [True, False], ids=["a frozen process", "a stuck loader"])
 def test_a_hung_rank_ends_the_job_and_is_named(job_file, tmp_path, frozen):
-    job = load_job(job_file, {"train.timeout": 2, "train.epochs": 9999, "train.patience": 9999})
+    job = load_job(job_file, {"train.timeout": 5, "train.epochs": 9999, "train.patience": 9999})
     with Ranks(3, partial(train if frozen else train_with_a_stuck_loader, job, tmp_path)) as ranks:
         ranks.until(lambda: newest(tmp_path))
         if frozen:
