@@ -43,6 +43,9 @@ def train(
     Returns:
         The job, for any scheduler.
     """
+    torchrun = {"PET_MAX_RESTARTS": str(max_restarts)}
+    if ":" in j:  # With the store that it shares by default, torchrun hangs when a node joins.
+        torchrun["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     return torchx.components.dist.ddp(
         config,
         "--out",
@@ -55,7 +58,7 @@ def train(
         gpu=gpu,
         cpu=cpu,
         memMB=memMB,
-        env={"PET_MAX_RESTARTS": str(max_restarts), **(env or {})},
+        env=torchrun | (env or {}),
         mounts=mounts,
         max_retries=max_retries,
         rdzv_port=rdzv_port,
