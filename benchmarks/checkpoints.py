@@ -5,7 +5,6 @@ python -m benchmarks.checkpoints --rows 2000000 20000000 --ranks 2
 
 import resource
 import tempfile
-import threading
 import time
 from argparse import ArgumentParser
 from functools import partial
@@ -29,7 +28,7 @@ def measure(job_file: Path, rows: int) -> None:
     with joined() as ranks:
         data = prepare_job(job)
         baseline = peak_gib()
-        training = Training(job, data, Run(job_file.parent / "run"), ranks, threading.Event())
+        training = Training(job, data, Run(job_file.parent / "run"), ranks, [])
         training.start()
         pauses, saves = [], []
         for step in range(1, 4):

@@ -67,6 +67,8 @@ class Plan:
         }
         automatic = config.sharding == "auto" and cluster.ranks > 1
         self.shards: ShardingPlan = self._from_planner() if automatic else self._as_told(config.sharding)
+        if automatic and max(need.device for need in self.needs().values()) > USABLE * cluster.memory:
+            self.shards = self._as_told("row_wise")  # the planner knows nothing of MBA's memory
         require_room(self.needs(), cluster, config)
 
     def placements(self) -> dict[str, dict[str, Any]]:
@@ -138,7 +140,7 @@ class Plan:
         return table_wise(rank=ranks[0], compute_kernel=self._kernel)
 
     def _from_planner(self) -> ShardingPlan:
-        """TorchRec's choice between row-wise and table-wise, or row-wise where that leaves no room for MBA."""
+        """TorchRec's choice between row-wise and table-wise, or row-wise if it finds none that fits."""
         cluster = self._cluster
         caps = {"hbm_cap": cluster.memory if cluster.device == "cuda" else 0, "ddr_cap": cluster.host_memory}
         constraints = {
@@ -157,12 +159,9 @@ class Plan:
             debug=False,
         )
         try:
-            self.shards = planner.plan(self.collections, list(self.sharders.values()))
-            if max(need.device for need in self.needs().values()) <= USABLE * cluster.memory:
-                return self.shards
+            return planner.plan(self.collections, list(self.sharders.values()))
         except PlannerError:
-            pass
-        return self._as_told("row_wise")
+            return self._as_told("row_wise")
 
 
 def fold_onto_gpus(plan: ShardingPlan, device: torch.device) -> ShardingPlan:

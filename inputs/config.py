@@ -168,6 +168,13 @@ class Schema(Section):
         assert source
         return source
 
+    @property
+    def validates(self) -> bool:
+        """Whether some rows are set aside as valid."""
+        if self.events:
+            return self.events.split == "last" or len(self.events.cuts) == 2
+        return bool(self.data and self.data.valid)
+
     @cached_property
     def all_features(self) -> dict[str, Feature]:
         """The model's features: those declared, and those that an event log implies."""

@@ -1,7 +1,7 @@
 """What `dinrec prepare` says of the data."""
 
 import numpy as np
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from dinrec.inputs.config import AGE
@@ -14,7 +14,13 @@ def summarise(data: Prepared) -> list[Table]:
     """Counts are exact. Rates and lengths are of some hundred thousand rows, from all over each split."""
     splits = Table("split", "rows", "label rate", "history", "mean length", "longest", "empty")
     others = [name for name in data.splits if name != "train"]
-    features = Table("feature", "distinct ids", "table rows", "collisions", *(f"unseen in {name}" for name in others))
+    features = Table(
+        Column("feature", no_wrap=True),
+        "distinct ids",
+        "table rows",
+        "collisions",
+        *(f"unseen in {name}" for name in others),
+    )
     unseen = {name: {feature: np.zeros(2) for feature in data.encoding.open_features} for name in data.splits}
     for name, split in data.splits.items():
         for samples in split.sampled(_ROWS):

@@ -2,8 +2,9 @@
 
 import json
 import os
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -209,7 +210,7 @@ def doctor() -> None:
 def main() -> None:
     show_log()
     try:
-        app()
+        app(list(_one_setting_each(sys.argv[1:])))
     except ModuleNotFoundError as error:
         print(
             f'error: {error.name} is not installed. In a clone of dinrec, pip install ".[cpu]" or ".[serve]"',
@@ -220,6 +221,16 @@ def main() -> None:
         message, code = describe(error)
         print(message, file=sys.stderr)
         sys.exit(code)
+
+
+def _one_setting_each(words: Sequence[str]) -> Iterator[str]:
+    """`--set A=1 B=2` as `--set A=1 --set B=2`, since a Typer option takes a fixed number of values."""
+    continues, previous = False, ""
+    for word in words:
+        if continues := continues and bool(re.match(r"\w+\.[^=/]+=", word)):
+            yield "--set"
+        continues, previous = continues or previous == "--set", word
+        yield word
 
 
 def _check_inputs(run: str, data: str | None) -> None:

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-_BAR = 20
+_BAR = 12
 
 
 def show_explanation(explanation: dict[str, Any]) -> None:
@@ -19,9 +19,9 @@ def show_explanation(explanation: dict[str, Any]) -> None:
             continue
         table = Table(
             "position",
-            *(Column(_plain(field)) for field in events[0]["ids"]),
-            "weight",
-            "",
+            *(Column(_plain(field), overflow="fold") for field in events[0]["ids"]),
+            Column("weight", no_wrap=True),
+            Column(width=_BAR, no_wrap=True),
             title=_plain(f"{name}, oldest first"),
         )
         largest = max(abs(event["weight"]) for event in events) or 1

@@ -8,5 +8,9 @@ from .dpn import DPN as DPN
 from .inputs import History as History
 from .inputs import Inputs as Inputs
 from .inputs import Widths as Widths
+from .mlp import MLP as MLP
+from .ops.attention import pool as pool
 from .ops.jagged import Segments as Segments
 from .refiner import Refiner as Refiner
+from .registry import register_tower as register_tower
+from .tower import Tower as Tower

@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from dinrec.models.registry import tower_names
+
 Activation = Literal["dice", "prelu", "relu"]
 Attention = Literal["concat", "outer"]
 Layers = list[Annotated[int, Field(ge=1, le=16_384)]]
@@ -41,8 +43,8 @@ class DPNConfig(_Section):
 
 
 class ModelConfig(_Section):
-    name: Literal["base", "din", "dpn"] = "din"
-    """The model."""
+    name: str = "din"
+    """`base`, `din`, `dpn`, or a [tower of your own](extending.md)."""
     dim: int = Field(32, ge=4, le=1024)
     """Floats per field, a multiple of 4."""
     attention: Attention = "concat"
@@ -68,6 +70,14 @@ class ModelConfig(_Section):
     @classmethod
     def _paper_attention(cls, given: Any) -> Any:
         return {"attention": "outer", **given} if isinstance(given, dict) and given.get("paper") else given
+
+    @field_validator("name")
+    @classmethod
+    def _known_tower(cls, name: str) -> str:
+        if name not in tower_names():
+            known = ", ".join(map(repr, tower_names()))
+            raise ValueError(f"{name!r} is not among {known}; a tower of your own needs the script that registers it")
+        return name
 
     @field_validator("dim")
     @classmethod

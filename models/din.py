@@ -10,21 +10,19 @@ from dinrec.models.config import ModelConfig
 from dinrec.models.inputs import History, Inputs, Widths
 from dinrec.models.mlp import MLP
 from dinrec.models.ops.attention import Layout, pool
-from dinrec.models.ops.grid import Grid
-from dinrec.models.ops.jagged import Segments
 from dinrec.models.recency import Recency
+from dinrec.models.tower import Tower
 
 
-class Base(nn.Module):
+class Base(Tower):
     """MLP([profile and context; e_T; sum_k e_k])"""
 
     def __init__(self, config: ModelConfig, widths: Widths) -> None:
-        super().__init__()
+        super().__init__(config, widths)
         self.head = MLP(widths.features + sum(widths.histories.values()), config.head_layers, config.activation)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        """[B] logits."""
-        sums = [_segments(history, inputs.real).sum(history.events) for history in inputs.histories.values()]
+        sums = [history.layout(inputs.real).sum(history.events) for history in inputs.histories.values()]
         return self.head(torch.cat([inputs.features, *sums], 1), inputs.real)
 
 
@@ -51,25 +49,24 @@ class Interest(nn.Module):
         self.unit = activation_unit(config, width)
 
     def forward(self, history: History, real: Tensor) -> Attended:
-        events, segments = history.events, _segments(history, real)
+        events, segments = history.events, history.layout(real)
         if self.recency is not None:
             events = self.recency(events, segments.distance())
         weights = self.unit(events, history.candidate, segments)
         return Attended(events, segments, weights, *pool(events, weights, segments))
 
 
-class DIN(nn.Module):
+class DIN(Tower):
     """MLP([profile and context; e_T; v_T]), and unless `config.paper` also over sum_k e_k and v_T * e_T."""
 
     def __init__(self, config: ModelConfig, widths: Widths, extra_width: int = 0) -> None:
-        super().__init__()
+        super().__init__(config, widths)
         self.sums, self.products = not config.paper or config.name == "dpn", not config.paper
         self.interests = nn.ModuleList(Interest(config, width) for width in widths.histories.values())
         width = widths.features + (1 + self.sums + self.products) * sum(widths.histories.values())
         self.head = MLP(width + extra_width, config.head_layers, config.activation)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        """[B] logits."""
         parts = [inputs.features]
         for (name, history), interest in zip(inputs.histories.items(), self.interests, strict=True):
             parts += self.summarise(name, history, interest(history, inputs.real))
@@ -87,10 +84,3 @@ class DIN(nn.Module):
 
 def activation_unit(config: ModelConfig, width: int) -> ActivationUnit:
     return ActivationUnit(width, config.attention_layers, config.attention, config.activation, config.softmax)
-
-
-def _segments(history: History, real: Tensor) -> Layout:
-    if isinstance(history.offsets, Grid):
-        return history.offsets
-    segments = Segments.of(history.offsets, history.events.shape[0])
-    return segments.only(segments.spread(real))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from dinrec.models.ops.grid import Grid
+from dinrec.models.ops.jagged import Segments
 
 
 class History(NamedTuple):
@@ -16,6 +17,13 @@ class History(NamedTuple):
     """[B, D] the candidate, in the same fields as an event."""
     refiner_events: Tensor | None = None
     """[P, R] the same events from the refinement network's tables, for the history that DPN refines."""
+
+    def layout(self, real: Tensor) -> Segments | Grid:
+        """Which events belong to which sample. Both kinds have `sum`, `dot`, `softmax` and `distance`."""
+        if isinstance(self.offsets, Grid):
+            return self.offsets
+        segments = Segments.of(self.offsets, self.events.shape[0])
+        return segments.only(segments.spread(real))
 
 
 class Inputs(NamedTuple):

@@ -10,8 +10,8 @@ from dinrec.inputs.reading.files import sources
 from dinrec.launch.clicks import click_log, write_click_job
 from dinrec.trainer import load_job, train
 from dinrec.trainer.explaining import explain_sample
+from dinrec.trainer.finished import held_out_rows, opened
 from dinrec.trainer.run import Run
-from dinrec.trainer.scoring import held_out_rows, opened
 
 QUICK = {"model.dim": 16, "train.compile": True}
 

@@ -2,13 +2,16 @@
 
 import gzip
 import json
+import runpy
 import sys
 from pathlib import Path
 
 import pytest
 
-from dinrec.trainer import load_job, train
-from jobs import clicks, command
+from dinrec.inputs.errors import UserError
+from dinrec.serving import Scorer
+from dinrec.trainer import load_job, predict, train
+from jobs import clicks, command, rows
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -63,3 +66,17 @@ def test_the_layers_learn_inside_someone_elses_model():
     done = command("torchrun", "--standalone", "--nproc-per-node=2", EXAMPLES / "own_model.py")
     assert done.returncode == 0, done.stderr
     assert float(done.stdout.split()[-1]) < 0.1
+
+
+def test_a_tower_of_ones_own_trains_on_two_ranks_and_exports(job_file, tmp_path):
+    run, model, table = tmp_path / "run", tmp_path / "model", rows(50, seed=5)
+    for words in (
+        ("train", job_file, "--out", run, "--set", "model.name=dot", "--nproc", 2),
+        ("export", run, "--out", model),
+    ):
+        done = command(sys.executable, EXAMPLES / "own_tower.py", *words)
+        assert done.returncode == 0, done.stderr
+    with pytest.raises(UserError, match="needs the script that registers it"):
+        predict(run, table)
+    runpy.run_path(EXAMPLES / "own_tower.py")
+    assert Scorer(model).score(table) == pytest.approx(predict(run, table), abs=1e-5)

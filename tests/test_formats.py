@@ -61,6 +61,7 @@ SAVED = {
     "python-lists.csv": as_csv(lists=repr),
     "pandas.csv": TABLE.to_pandas().to_csv(),
     "rows.jsonl": as_jsonl(),
+    "titled.jsonl": "# Clicks, by user\n\n// Exported today\n" + as_jsonl(),
     "sparse.jsonl": "\ufeff"
     + as_jsonl(lambda i, row: {k: v for k, v in row.items() if v not in (None, [])})
     + "\r\n\n",

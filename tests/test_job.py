@@ -17,7 +17,7 @@ from dinrec.trainer.stack import mismatch
         ("train.epochs=three", "train.epochs: input should be a valid integer, found 'three'"),
         ("train.epochs=0", "train.epochs: input should be greater"),
         ("embeddings.lr=nan", "embeddings.lr: input should be a finite number"),
-        ("model.name=dien", "model.name: input should be 'base', 'din' or 'dpn'"),
+        ("model.name=dien", "model.name: 'dien' is not among 'base', 'din', 'dpn'"),
         ("model.dim=18", "model.dim: must be a multiple of 4, as FBGEMM requires; use 16 or 20"),
         ("model.dpn.keep=6", "keep = 6 can't exceed window = 5"),
         ("model.dpn.history=views", "model.dpn.history: 'views' is not among"),
@@ -63,3 +63,12 @@ def test_a_resolved_job_reads_back_the_same_from_anywhere(job_file, tmp_path):
 def test_mismatched_builds_get_the_command_that_repairs_them(versions, driver, repair):
     message = mismatch({"torch": "2.13.0+cpu", "torchrec": "1.8.0"} | versions, driver=driver)
     assert repair in message if repair else message is None
+
+
+def test_a_job_that_nothing_can_stop_early_trains_for_fewer_epochs(job_file):
+    log = {"path": "log.csv", "user": "u", "item": "i", "time": "t"}
+    epochs = [load_job({"events": log | {"split": s}}).train.epochs for s in ("last", [5, 9], 9, "none")]
+    assert epochs == [10, 10, 4, 4]
+    assert load_job(job_file, {"train": {}}).train.epochs == 10
+    assert load_job(job_file, {"train": {}, "data.valid": None}).train.epochs == 4
+    assert load_job(job_file, {"train": {"epochs": 10}, "data.valid": None}).train.epochs == 10

@@ -123,15 +123,19 @@ def test_sigterm_on_one_rank_saves_and_stops_all(long_job, left_alone, tmp_path)
     assert_close(last_checkpoint(tmp_path), left_alone[1], **EXACTLY)
 
 
-def test_the_command_passes_sigterm_on_to_its_ranks(job_file, tmp_path):
+@pytest.mark.parametrize(
+    ("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)], ids=["SIGTERM", "Ctrl-C"]
+)
+def test_the_command_saves_when_it_is_told_to_stop(job_file, tmp_path, send, number):
     words = f"dinrec train {job_file} --out {tmp_path} --nproc 2 --set train.epochs=9999 --set train.patience=9999"
-    with subprocess.Popen(words.split(), stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(words.split(), stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
         try:
             next(line for line in process.stderr if line.startswith("valid"))
         finally:
-            process.terminate()
-        assert process.stderr.read().count("Stopped and saved") == 1
-    assert process.returncode == 143
+            send(process.pid, number)
+        (last,) = [line for line in process.stderr if not line.startswith(("valid", "train"))]
+    assert process.returncode == 128 + number
+    assert last.startswith(f"Stopped and saved at train step {int(newest(tmp_path).removeprefix('step-'))}.")
 
 
 def train_with_a_stuck_loader(job, run):

@@ -1,6 +1,16 @@
 """Train a job, then evaluate or score with the run that it leaves."""
 
+from typing import Any
+
 import lazy_loader
 
+from dinrec.trainer.stack import check_stack
+
 # Lazy, so that reading a job does not wait for torch. The names are listed in __init__.pyi.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("evaluate", "explain", "export", "predict", "train"):
+        check_stack()
+    return _load(name)

@@ -6,7 +6,6 @@ from dinrec import trainer
 from dinrec.trainer.job import parse_overrides
 from dinrec.trainer.process import run_rank, show_log
 from dinrec.trainer.ranks import launcher_store
-from dinrec.trainer.stack import check_stack
 
 
 def main() -> None:
@@ -17,7 +16,6 @@ def main() -> None:
     arguments = parser.parse_args()
 
     def work() -> None:
-        check_stack()
         job = trainer.load_job(arguments.job, parse_overrides(arguments.set))
         trainer.train(job, arguments.out)
 

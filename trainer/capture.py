@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
@@ -91,12 +92,16 @@ def record_cuda_graph(work: Work) -> tuple[list[Tensor], Work]:
     with torch.cuda.stream(stream):
         first = work()
     torch.cuda.synchronize()
+    failures = torch.zeros((), device="cuda")
     try:
         # The loader's threads go on copying batches meanwhile.
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             results = work()
     except RuntimeError as error:
         log.warning("The step can't be captured in a CUDA graph, so it runs kernel by kernel: %s", error)
+        failures += 1
+    dist.all_reduce(failures)  # NCCL can't pair one rank's captured collective with another's plain one
+    if failures:
         return first, work
 
     def replay() -> list[Tensor]:

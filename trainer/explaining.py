@@ -14,8 +14,9 @@ from dinrec.inputs.scores import probability
 from dinrec.models.din import DIN
 from dinrec.models.dpn import DPN
 from dinrec.models.ops.dispatch import using
+from dinrec.trainer.finished import opened
 from dinrec.trainer.run import Run
-from dinrec.trainer.scoring import Scorer, opened
+from dinrec.trainer.scoring import Scorer
 
 
 def explain(run: str | PathLike[str], data: Data, row: int = 0) -> dict[str, Any]:
@@ -32,7 +33,7 @@ def explain_sample(scorer: Scorer, sample: Samples, raw: dict[str, Any]) -> dict
     """`raw` has the sample's `candidate` and `histories` under their raw ids. Positions count from the oldest."""
     model, tower = scorer.model, scorer.model.tower.eval()
     if not isinstance(tower, DIN):
-        raise UserError("the base model has no attention to explain; train `din` or `dpn`")
+        raise UserError(f"the {model.job.model.name} model has no DIN attention to explain; train `din` or `dpn`")
     with using("body"):
         inputs = model.send(model.load(sample, 1))()
         result = {"score": float(probability(tower(inputs).cpu().numpy())[0]), "candidate": raw["candidate"]}

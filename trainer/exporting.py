@@ -114,7 +114,8 @@ def _write_tower(checkpoint: Checkpoint, job: Job, manifest: Manifest, path: Pat
         if name == manifest.refined:
             example["refiner_events"] = torch.zeros(3, slots, widths.refiner)
     shapes = {name: dict.fromkeys(range(1 + (len(tensor) == 3)), any_size) for name, tensor in example.items()}
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for noisy in ("torch.onnx", "onnxscript"):
+        logging.getLogger(noisy).setLevel(logging.ERROR)
     with using("body"), torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         module = _OnGrids(tower, list(widths.histories), manifest.refined).eval()

@@ -1,14 +1,13 @@
 """A job: every section of its TOML file, checked."""
 
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping
-from difflib import get_close_matches
+from collections.abc import Iterable, Mapping
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, Literal, Self, TypeGuard, get_args
+from typing import Any, Literal, Self
 
 import tomli_w
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import Field, ValidationError, model_validator
 
 from dinrec.embeddings.config import EmbeddingsConfig
 from dinrec.inputs.config import AGE, Schema, Section
@@ -16,13 +15,16 @@ from dinrec.inputs.errors import UserError
 from dinrec.inputs.prepare import keep_table
 from dinrec.inputs.reading.files import full_name, is_table
 from dinrec.models.config import ModelConfig
+from dinrec.trainer.mistakes import describe_mistake
 
+_EPOCHS_WITHOUT_VALID = 4
+_FROM_DATA = "If this is data, `dinrec init` writes a job for it."
 _PATHS = {"data": ("train", "valid", "test", "cache"), "events": ("path", "items", "cache"), "train": ("warm_start",)}
 
 
 class TrainConfig(Section):
     epochs: int = Field(10, ge=1)
-    """Passes over the training rows, at most."""
+    """Passes over the training rows, at most. Without valid rows, nothing stops overfitting, and the default is 4."""
     batch_size: int = Field(1024, ge=1)
     """Samples in a step, over all ranks."""
     lr: float = Field(3e-3, gt=0)
@@ -91,15 +93,17 @@ def load_job(source: str | PathLike[str] | Mapping[str, Any], overrides: Mapping
         return _validated(_copied(source), Path("job"), overrides)
     try:
         return parse_job(Path(source).read_text("utf-8-sig"), Path(source), overrides)
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"{source}: {getattr(error, 'strerror', None) or error}") from error
+    except OSError as error:
+        raise UserError(f"{source}: {error.strerror or error}") from error
+    except UnicodeError as error:
+        raise UserError(f"{source}: a job is TOML in UTF-8. {_FROM_DATA}") from error
 
 
 def parse_job(text: str, path: Path, overrides: Mapping[str, Any] | None = None) -> Job:
     try:
         return _validated(tomllib.loads(text), path, overrides)
     except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{path}: {error}") from error
+        raise UserError(f"{path}: {error}" + ("" if path.suffix == ".toml" else f". {_FROM_DATA}")) from error
 
 
 def _validated(settings: dict[str, Any], path: Path, overrides: Mapping[str, Any] | None) -> Job:
@@ -116,9 +120,12 @@ def _validated(settings: dict[str, Any], path: Path, overrides: Mapping[str, Any
             table.update({key: _anchored(table[key], path.parent) for key in keys if key in table})
             table.update({key: keep_table(table[key], table.get("cache")) for key in keys if is_table(table.get(key))})
     try:
-        return Job.model_validate(settings)
+        job = Job.model_validate(settings)
     except ValidationError as error:
-        raise UserError("\n".join(f"{path}: {_describe(problem)}" for problem in error.errors())) from error
+        raise UserError("\n".join(f"{path}: {describe_mistake(problem, Job)}" for problem in error.errors())) from error
+    if job.validates or "epochs" in job.train.model_fields_set:
+        return job
+    return job.model_copy(update={"train": job.train.model_copy(update={"epochs": _EPOCHS_WITHOUT_VALID})})
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
@@ -143,39 +150,3 @@ def _anchored(value: Any, folder: Path) -> Any:
     if isinstance(value, list):
         return [_anchored(item, folder) for item in value]
     return full_name(fspath(value), folder) if isinstance(value, str | PathLike) else value
-
-
-def _describe(problem: Mapping[str, Any]) -> str:
-    place = ".".join(map(str, problem["loc"]))
-    if problem["type"] == "extra_forbidden":
-        *parents, key = problem["loc"]
-        known = list(_section_at(parents).model_fields)
-        elsewhere = [dotted for dotted in _dotted_keys(Job) if dotted.endswith(f".{key}")]
-        nearest = get_close_matches(key, known, 1, 0.7) or elsewhere or get_close_matches(key, known, 1, 0)
-        return f"{place}: unknown key; did you mean {' or '.join(nearest)}?"
-    if problem["type"] == "missing":
-        return f"{place}: this is required"
-    if problem["type"] == "value_error":
-        return f"{place}: {problem['ctx']['error']}".removeprefix(": ")
-    return f"{place}: {problem['msg'][0].lower()}{problem['msg'][1:]}, found {problem['input']!r}"
-
-
-def _section_at(keys: Iterable[str]) -> type[BaseModel]:
-    section: type[BaseModel] = Job
-    for key in (remaining := iter(keys)):
-        annotation = section.model_fields[key].annotation
-        if str in get_args(annotation):
-            next(remaining)  # a name that the user chose
-        section = next(kind for kind in (annotation, *get_args(annotation)) if _is_section(kind))
-    return section
-
-
-def _dotted_keys(section: type[BaseModel]) -> Iterator[str]:
-    for name, field in section.model_fields.items():
-        yield name
-        if _is_section(field.annotation):
-            yield from (f"{name}.{key}" for key in _dotted_keys(field.annotation))
-
-
-def _is_section(kind: object) -> TypeGuard[type[BaseModel]]:
-    return isinstance(kind, type) and issubclass(kind, BaseModel)

@@ -1,7 +1,7 @@
 """Training a job from its start or its last checkpoint to its metrics."""
 
 import logging
-import threading
+import signal
 import time
 from contextlib import ExitStack
 from os import PathLike
@@ -20,7 +20,7 @@ from dinrec.trainer.job import Job
 from dinrec.trainer.metrics import Metrics
 from dinrec.trainer.model import Model
 from dinrec.trainer.monitor import Monitor
-from dinrec.trainer.process import Stopped, noting_sigterm
+from dinrec.trainer.process import Stopped, noting_signals
 from dinrec.trainer.progress import Progress, Validation
 from dinrec.trainer.ranks import Ranks, joined
 from dinrec.trainer.run import Run, prepare_job
@@ -47,7 +47,7 @@ def train(job: Job, out: str | PathLike[str]) -> dict[str, Any]:
         ranks.from_leader(lambda: run.check(job))
         data = prepare_job(job)
         ranks.barrier()  # nodes with caches of their own may finish far apart
-        training = Training(job, data, run, ranks, held.enter_context(noting_sigterm()))
+        training = Training(job, data, run, ranks, held.enter_context(noting_signals()))
         if ranks.leads:
             held.enter_context(run.claim(job, data))
             training.monitor = held.enter_context(Monitor(run.folder / "tensorboard"))
@@ -58,8 +58,8 @@ def train(job: Job, out: str | PathLike[str]) -> dict[str, Any]:
 
 
 class Training:
-    def __init__(self, job: Job, data: Prepared, run: Run, ranks: Ranks, told_to_stop: threading.Event) -> None:
-        self.config, self.data, self.ranks, self.told_to_stop = job.train, data, ranks, told_to_stop
+    def __init__(self, job: Job, data: Prepared, run: Run, ranks: Ranks, signals: list[int]) -> None:
+        self.config, self.data, self.ranks, self.signals = job.train, data, ranks, signals
         self.loader = Loader(data, job.train.batch_size, job.train.seed, ranks.share)
         self.model = Model(job, data.encoding, ranks.device)
         self.steppers = [Stepper(stage) for stage in stages_of(self.model, self.loader)]
@@ -113,6 +113,7 @@ class Training:
             if self.config.warm_start:
                 self._warm_start(Run(self.config.warm_start))
         reuse_freed_memory()
+        self.ranks.barrier()  # unequal shards fill minutes apart, and NCCL would not wait that long
 
     def _warm_start(self, earlier: Run) -> None:
         old, new = earlier.encoding().vocabularies, self.data.encoding.vocabularies
@@ -140,9 +141,10 @@ class Training:
                 metrics = self._measure("valid", step)
                 progress.validations.append(Validation(step=step, metrics=metrics, scheduled=step % interval == 0))
             self.save(stage)
-            if self.ranks.anywhere(self.told_to_stop.is_set()):
+            if self.ranks.anywhere(bool(self.signals)):
                 self.checkpoints.wait()
-                raise Stopped(f"Stopped and saved at {stage} step {step}. The same command goes on from there.")
+                kind = KeyboardInterrupt if signal.SIGINT in self.signals else Stopped
+                raise kind(f"Stopped and saved at {stage} step {step}. The same command goes on from there.")
 
     def save(self, stage: str) -> None:
         """Training pauses only for a copy to the host, of which there is one at a time."""
@@ -176,7 +178,7 @@ class Training:
                 samples = self.loader.samples_before(step) - self.loader.samples_before(before)
                 self.monitor.steps(stage, step, stepper.stop, float(recent.mean()), samples / (now - began))
             losses, began = [], now
-            if self.ranks.anywhere(self.told_to_stop.is_set()):
+            if self.ranks.anywhere(bool(self.signals)):
                 steps.close()
 
     def _measure(self, split: str, step: int) -> Metrics:

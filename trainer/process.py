@@ -45,7 +45,7 @@ def describe(error: BaseException) -> tuple[str, int]:
     if isinstance(error, UserError):
         return f"error: {error}", 2
     if isinstance(error, KeyboardInterrupt):
-        return "Interrupted.", 128 + signal.SIGINT
+        return str(error) or "Interrupted.", 128 + signal.SIGINT
     if isinstance(error, Stopped):
         return str(error), 128 + signal.SIGTERM
     if isinstance(error, Hung):
@@ -86,17 +86,25 @@ def run_rank(work: Callable[[], object], store: "Store", rank: int, size: int) -
 
 
 @contextmanager
-def noting_sigterm() -> Iterator[threading.Event]:
-    """An event that SIGTERM sets, in place of ending the process. Only the main thread can have one."""
-    received = threading.Event()
-    if threading.current_thread() is not threading.main_thread():
-        yield received
-        return
-    before = signal.signal(signal.SIGTERM, lambda *_: received.set())
+def noting_signals() -> Iterator[list[int]]:
+    """A list that SIGTERM and Ctrl-C add their numbers to, in place of ending the process.
+
+    A second Ctrl-C interrupts as usual. Only the main thread can catch signals.
+    """
+    received: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, note) for number in numbers}
     try:
         yield received
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _exit(code: int, message: str | None = None) -> NoReturn:

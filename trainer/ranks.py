@@ -83,9 +83,7 @@ def launcher_store() -> tuple[dist.Store, int, int]:
 
 def connect(store: dist.Store, rank: int, size: int) -> None:
     """Start the process group: NCCL if each rank has a GPU of its own, otherwise gloo."""
-    device = _device()
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    device = _select_device()
     if int(os.environ.setdefault("LOCAL_WORLD_SIZE", str(size))) <= torch.cuda.device_count():
         dist.init_process_group("nccl", store=store, rank=rank, world_size=size, device_id=device)
     else:
@@ -99,7 +97,7 @@ def joined() -> Iterator[Ranks]:
     if owned:
         connect(*launcher_store())
     try:
-        yield Ranks(dist.get_rank(), dist.get_world_size(), _device(), _host_group())
+        yield Ranks(dist.get_rank(), dist.get_world_size(), _select_device(), _host_group())
     finally:
         # Other ranks go on using the launcher's store, where a second group of the same name would find stale keys.
         if owned and dist.get_world_size() == 1:
@@ -141,7 +139,10 @@ def _calm_gloo() -> None:
                 os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
-def _device() -> torch.device:
+def _select_device() -> torch.device:
+    """NCCL's object collectives and Triton's launches go to the current GPU, wherever the tensors are."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device

@@ -49,7 +49,7 @@ def compile_tower(loss: Callable[..., Tensor], device: torch.device) -> Callable
 
 def recorder(stage: Stage) -> Recorder | None:
     """How to capture the stage's steps, if they can be: gloo's collectives run on the host, and can't."""
-    on_device = stage.model.device.type == "cuda" and dist.get_backend() == "nccl"
+    on_device = stage.model.device.type == "cuda" and "nccl" in dist.get_backend()
     return record_cuda_graph if on_device and stage.model.job.train.cuda_graph else None
 
 

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Mapping
 from importlib.metadata import distributions
+from itertools import islice
 
 from dinrec.inputs.errors import UserError
 
@@ -13,7 +14,8 @@ _PACKAGES = ("torch", "fbgemm-gpu", "fbgemm-gpu-cpu", "torchrec")
 
 
 def installed() -> dict[str, str]:
-    return {name: found.version for name in _PACKAGES for found in distributions(name=name)}
+    """Of several copies on the path, the first is the one imported."""
+    return {name: found.version for name in _PACKAGES for found in islice(distributions(name=name), 1)}
 
 
 def check_stack() -> None:

@@ -1,15 +1,11 @@
 """A job's tower."""
 
-from collections.abc import Callable
-
 import torch
 
-from dinrec.models.din import DIN, Base
-from dinrec.models.dpn import DPN
 from dinrec.models.inputs import Widths
+from dinrec.models.registry import tower_class
+from dinrec.models.tower import Tower
 from dinrec.trainer.job import Job
-
-TOWERS: dict[str, Callable[..., Base | DIN]] = {"base": Base, "din": DIN, "dpn": DPN}
 
 
 def widths_of(job: Job) -> Widths:
@@ -20,8 +16,8 @@ def widths_of(job: Job) -> Widths:
     )
 
 
-def new_tower(job: Job) -> Base | DIN:
+def new_tower(job: Job) -> Tower:
     """With the initial weights that the job's seed gives."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(job.train.seed)
-        return TOWERS[job.model.name](job.model, widths_of(job))
+        return tower_class(job.model.name)(job.model, widths_of(job))

@@ -21,8 +21,8 @@ _SAMPLE = 100
 class JsonLinesReader:
     """Arrow parses a block with the types of its first rows. If later ones differ, every value is taken as text."""
 
-    def __init__(self, stream: IO[bytes], path: str, wanted: Sequence[str]) -> None:
-        self._path, blocks = path, self._read_blocks(stream)
+    def __init__(self, stream: IO[bytes], path: str, wanted: Sequence[str], first_line: int) -> None:
+        self._path, blocks = path, self._read_blocks(stream, first_line)
         first = next(blocks)
         self._blocks = chain([first], blocks)
         self.names = list(dict.fromkeys(key for row in self._objects(*first, limit=_SAMPLE) for key in row))
@@ -34,8 +34,7 @@ class JsonLinesReader:
             rows = self._typed(texts, lines, columns)
             yield (self._as_text(texts, lines, columns) if rows is None else rows), lines
 
-    def _read_blocks(self, stream: IO[bytes]) -> Iterator[tuple[list[bytes], Array]]:
-        line = 1
+    def _read_blocks(self, stream: IO[bytes], line: int) -> Iterator[tuple[list[bytes], Array]]:
         while block := stream.read(MAX_ROW_BYTES):
             texts = (block + stream.readline(MAX_ROW_BYTES)).removeprefix(b"\xef\xbb\xbf").splitlines()
             if len(texts[-1]) > MAX_ROW_BYTES:

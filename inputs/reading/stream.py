@@ -2,6 +2,7 @@
 
 import logging
 import lzma
+import re
 import time
 import zipfile
 import zlib
@@ -22,6 +23,8 @@ from dinrec.inputs.reading.parquet import ParquetReader, TableReader
 log = logging.getLogger("dinrec")
 
 _SECONDS_BETWEEN_LINES = 10
+_ABOVE_JSON = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|(?:#|//).*\n)*+(?=\{|\[[{\r\n])")
+"""A byte order mark, blank lines and comments."""
 _DAMAGE = (pa.ArrowException, OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
@@ -70,8 +73,8 @@ def opened(file: File | InMemory, wanted: Sequence[str], options: Source) -> Ite
         with file.open() as stream:
             if parquet:
                 yield ParquetReader(stream)
-            elif head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith((b"{", b"[{", b"[\n", b"[\r")):
-                yield JsonLinesReader(stream, file.path, wanted)
+            elif above := _ABOVE_JSON.match(head):
+                yield JsonLinesReader(stream, file.path, wanted, 1 + stream.read(above.end()).count(b"\n"))
             else:
                 yield DelimitedReader(stream, head, file.path, wanted, options)
     except _DAMAGE as error:

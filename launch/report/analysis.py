@@ -11,11 +11,13 @@ from dinrec.inputs.raw import raw_from_log, raw_from_row, row_of
 from dinrec.inputs.reading.files import sources
 from dinrec.inputs.samples import Array, Samples
 from dinrec.inputs.scores import probability
+from dinrec.models.din import DIN
 from dinrec.trainer.explaining import explain_sample
+from dinrec.trainer.finished import held_out_rows, opened
 from dinrec.trainer.job import Job
 from dinrec.trainer.metrics import measure
 from dinrec.trainer.run import Run
-from dinrec.trainer.scoring import Scorer, held_out_rows, opened
+from dinrec.trainer.scoring import Scorer
 
 ROWS = 200_000
 _EXAMPLES = 3
@@ -69,7 +71,7 @@ def _score(analysis: Analysis, scorer: Scorer, run: Run) -> None:
         for rows in tenths
     ]
     analysis.by_length, analysis.by_frequency = (_auc_by(sizes, logit, label, weight) for sizes in (length, frequency))
-    if job.model.name != "base":
+    if isinstance(scorer.model.tower, DIN):
         # The first clicks with a history that is long enough to be of interest, and short enough to take in.
         rows = np.argsort(~((label == 1) & (length >= 5) & (length <= 25)), kind="stable")[:_EXAMPLES].tolist()
         samples = [row_of(chunks, row) for row in rows]
