@@ -124,6 +124,7 @@ def test_dice_statistics_move_in_training_only_and_survive_a_reload():
     dice(second)
     mean = (90 * first.mean(0) + 50 * second.mean(0)) / 140
     assert_close(dice.mean, mean)
+    assert_close(dice.variance, (90 * first.var(0, correction=0) + 50 * second.var(0, correction=0)) / 140)
     dice(second[:0])
     scores = dice.eval()(second)
     assert_close(dice.mean, mean)

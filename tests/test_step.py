@@ -83,6 +83,7 @@ def reference_steps(job, start):
     adam = torch.optim.Adam([tensor for name, tensor in p.items() if isinstance(name, str)])
     moments = {name: torch.zeros(2, *p["tables", name].shape).double() for name in job.named("id", "bag")}
     touched, losses = {name: set() for name in moments}, []
+    averaged = {name: tensor.detach().clone() for name, tensor in p.items() if isinstance(name, str)}
     for step in range(STEPS):
         samples = loader.batch(step).samples
         for tensor in p.values():
@@ -92,6 +93,8 @@ def reference_steps(job, start):
         factor = min(1, (step + 1) / job.train.warmup_steps) * (1 - step / (job.train.epochs * loader.steps_per_epoch))
         adam.param_groups[0]["lr"] = job.train.lr * factor
         adam.step()
+        share = max(1 / job.train.averaging, 10 / (step + 10))
+        averaged = {name: (1 - share) * mean + share * p[name].detach() for name, mean in averaged.items()}
         for name, (first, second) in moments.items():
             table = p["tables", name]
             j = np.unique(np.concatenate([ids for ids, _ in samples.lookups(name)])).tolist()
@@ -105,7 +108,7 @@ def reference_steps(job, start):
                 second[j] += g**2 if config.optimizer == "adagrad" else (g**2).mean(1, keepdim=True)
                 g = g / (second[j].sqrt() + 1e-8)
             table.data[j] -= config.lr * factor * g
-    return p, [loss.item() for loss in losses], touched
+    return p | averaged, [loss.item() for loss in losses], touched
 
 
 @pytest.fixture(scope="module")
@@ -132,7 +135,7 @@ def sparse_job_file(tmp_path_factory):
 def test_steps_match_the_reference(sparse_job_file, name, optimizer, sharding, ranks, compiled):
     embeddings = {"optimizer": optimizer, "sharding": sharding, "mba": 0.3, "init": 0.3}
     settings = {"model.name": name, "embeddings": embeddings, "train.batch_size": 11, "train.warmup_steps": 3}
-    job = load_job(sparse_job_file, settings | {"train.compile": compiled, "train.averaging": 1})
+    job = load_job(sparse_job_file, settings | {"train.compile": compiled, "train.averaging": 100})
     (before, after, losses, state), *others = on_ranks(ranks, take_steps, job)
     expected, expected_losses, touched = reference_steps(job, before)
 
@@ -150,3 +153,11 @@ def test_steps_match_the_reference(sparse_job_file, name, optimizer, sharding, r
         assert bool(slots) == (optimizer != "sgd")
         assert not any(slot[untouched].any() for slot in slots)
     assert len(before["tables", "item"].unique(dim=0)) == len(before["tables", "item"]), "shards start different"
+
+
+def test_the_default_mba_follows_the_batch_size(sparse_job_file):
+    default, explicit = (
+        take_steps(load_job(sparse_job_file, {"train.batch_size": 64, "embeddings.mba": mba}))[1]
+        for mba in (None, 0.1 * 1024 / 64)
+    )
+    assert_close(default, explicit)
