@@ -1,6 +1,7 @@
 """Which rank holds which part of each table. Planning needs neither the tables nor the cluster to exist."""
 
 import logging
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -32,6 +33,7 @@ _OPTIMIZERS = {
 # These warn about how TorchRec is called and how it calls torch, which no user can act on.
 for _noisy in ("torch.fx._symbolic_trace", "torchrec.distributed.planner.types"):
     logging.getLogger(_noisy).addFilter(lambda record: record.levelno >= logging.ERROR)
+warnings.filterwarnings("ignore", "`_get_pg_default_device`|Multiple backends", module="torchrec")
 
 
 class Table(NamedTuple):

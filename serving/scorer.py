@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, InvalidProtobuf
 
 from dinrec.inputs.candidates import encoded
 from dinrec.inputs.encoding import Encoding
@@ -43,7 +44,7 @@ class Scorer:
             self._tower = onnxruntime.InferenceSession(
                 (path / "tower.onnx").read_bytes(), options, ["CPUExecutionProvider"]
             )
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, InvalidProtobuf, InvalidArgument, Fail) as error:
             raise UserError(f"{path} is damaged or incomplete: {error}") from error
         self._inputs = [given.name for given in self._tower.get_inputs()]
         self.requests = Requests(schema, self.encoding)

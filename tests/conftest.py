@@ -6,6 +6,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+if not torch.cuda.is_available():  # before anything imports Triton, as torch's CUDA build soon does
+    os.environ["TRITON_INTERPRET"] = "1"
+
 from dinrec.trainer.ranks import joined
 from jobs import write_job
 
@@ -16,8 +19,6 @@ settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(autouse=True, scope="session")

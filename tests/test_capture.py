@@ -19,16 +19,16 @@ from ranks import on_ranks
 GPU = torch.cuda.is_available()
 
 
-def loss_curves(job, fast, traced=False, steps=14):
+def loss_curves(job, fast, traced=None, steps=14):
     """Each stage's losses and number of captures. The steps cross an epoch's short last batch twice."""
     capture._QUANTUM = 4
     if fast and not GPU:
         speed.recorder = lambda stage: lambda work: (work(), work)
         request._deduplicates = lambda device: False
     if traced and not GPU:
-        speed.kernels = lambda *_: using("checked")
+        speed.kernels = lambda *_: using(traced)
         speed.compile_tower = lambda loss, device: torch.compile(loss, backend="aot_eager", fullgraph=True)
-    job = job.model_copy(update={"train": job.train.model_copy(update={"cuda_graph": fast, "compile": traced})})
+    job = job.model_copy(update={"train": job.train.model_copy(update={"cuda_graph": fast, "compile": bool(traced)})})
     with joined() as ranks:
         data = prepare(job)
         model = Model(job, data.encoding, ranks.device)
@@ -52,8 +52,9 @@ def test_the_captured_loss_curve_equals_the_eager_one(job_file, name, ranks):
     assert all(counts == captures[0] for counts in captures)
 
 
-def test_the_whole_tower_traces_with_its_kernels_and_collectives(job_file):
-    job = load_job(job_file, {"model.name": "dpn", "train.batch_size": 8})
-    (expected, _), _ = on_ranks(2, loss_curves, job, False, False, 3)
-    (losses, _), _ = on_ranks(2, loss_curves, job, True, True, 3)
+@pytest.mark.parametrize(("name", "kernels"), [("dpn", "checked"), ("base", "body")])
+def test_the_whole_tower_traces_with_its_kernels_and_collectives(job_file, name, kernels):
+    job = load_job(job_file, {"model.name": name, "train.batch_size": 8})
+    (expected, _), _ = on_ranks(2, loss_curves, job, False, None, 3)
+    (losses, _), _ = on_ranks(2, loss_curves, job, True, kernels, 3)
     assert_close(losses, expected, atol=2e-5, rtol=1e-4)

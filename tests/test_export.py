@@ -117,9 +117,10 @@ def test_an_export_holds_no_path_and_replaces_only_an_export(exported, job_file)
         export(run, run)
 
 
-def test_a_newer_or_damaged_export_is_refused(exported, tmp_path):
+@pytest.mark.parametrize(("part", "kept"), [("tables/0.safetensors", -4), ("tower.onnx", -40), ("tower.onnx", 0)])
+def test_a_newer_or_damaged_export_is_refused(exported, tmp_path, part, kept):
     model = shutil.copytree(exported("base")[1], tmp_path / "model")
-    (model / "tables/0.safetensors").write_bytes((model / "tables/0.safetensors").read_bytes()[:-4])
+    (model / part).write_bytes((model / part).read_bytes()[:kept])
     with pytest.raises(UserError, match="damaged"):
         Scorer(model)
     (model / "manifest.json").write_text(json.dumps({"format": 2}))

@@ -80,6 +80,11 @@ def test_a_log_with_its_side_table(tmp_path, log):
     assert events.items() >= (expected | {"items": f"{tmp_path}/items.csv"}).items()
 
 
+def test_an_items_genres_may_be_in_the_log(tmp_path, log):
+    log.assign(genres=[f"g{item % 3}|h{item % 5}" for item in log.itemId]).to_csv(tmp_path / "log.csv", index=False)
+    assert "genres" in guessed(tmp_path / "log.csv")["events"]["item_features"]
+
+
 def test_a_log_without_a_header(tmp_path, log):
     log.to_csv(tmp_path / "log.csv", index=False, header=False)
     events = guessed(tmp_path / "log.csv")["events"]

@@ -44,7 +44,7 @@ def write_events_job(
         draft.note("No column looks like a time, so the file's order counts; --time names one.")
     if label:
         draft.set("label", label.name, "its 1s make up the histories; --label")
-    fields = [c for c in rest if c.single and (c.follows(item) or c.called(_OF_ITEMS)) and not c.follows(user)]
+    fields = [c for c in rest if _describes_items(c, user, item)]
     rest = [column for column in rest if column not in fields]
     if side := _side_table(file, user, item, hints):
         draft.set("items", side[0], "a row per item; --items")
@@ -67,6 +67,12 @@ def write_events_job(
         draft.note(
             f"Not used: {', '.join(c.name for c in rest)}. [features] takes those that don't depend on the item."
         )
+
+
+def _describes_items(column: Column, user: Column, item: Column) -> bool:
+    """A list, such as genres, counts as one id."""
+    ids = column.keys is not None and not column.amount and not column.dated
+    return ids and (column.follows(item) or column.called(_OF_ITEMS)) and not column.follows(user)
 
 
 def _side_table(file: File, user: Column, item: Column, hints: Hints) -> tuple[str, list[Column]] | None:

@@ -88,7 +88,8 @@ class _SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, term: Tensor, group: dist.ProcessGroup) -> Tensor:
         ctx.group = group
-        return _summed(term, group)
+        # Compiled by torch 2.11, an output that was changed in place would silently get no gradient.
+        return _summed(term, group).clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
