@@ -32,20 +32,25 @@ def rechub(shape: Shape, ranks: Ranks) -> Iterator[object]:
     return _steps(model, shape, ranks, lambda batch: batch)
 
 
-def deepctr(shape: Shape, ranks: Ranks) -> Iterator[object]:
+def deepctr_din(rows: dict[str, int], fields: list[str], dim: int, longest: int, **options: object) -> nn.Module:
+    """`rows` has each feature's table size, and `fields` the features that history events have too."""
     # Importing it would otherwise ask PyPI for a newer version.
     sys.modules["deepctr_torch.utils"] = SimpleNamespace(check_version=lambda version: None)
     from deepctr_torch.inputs import SparseFeat, VarLenSparseFeat
     from deepctr_torch.models import DIN
 
-    rows = {"item": shape.items, "category": CATEGORIES}
-    columns = [SparseFeat(name, size, DIM) for name, size in {"user": USERS, **rows}.items()] + [
+    columns = [SparseFeat(name, size, dim) for name, size in rows.items()] + [
         VarLenSparseFeat(
-            SparseFeat(f"hist_{name}", size, DIM, embedding_name=name), shape.max_length, length_name="lengths"
+            SparseFeat(f"hist_{name}", rows[name], dim, embedding_name=name), longest, length_name="lengths"
         )
-        for name, size in rows.items()
+        for name in fields
     ]
-    model = DIN(columns, list(rows), dnn_hidden_units=(200, 80), att_hidden_size=(80, 40), device=str(ranks.device))
+    return DIN(columns, fields, dnn_hidden_units=(200, 80), att_hidden_size=(80, 40), **options)
+
+
+def deepctr(shape: Shape, ranks: Ranks) -> Iterator[object]:
+    rows = {"user": USERS, "item": shape.items, "category": CATEGORIES}
+    model = deepctr_din(rows, ["item", "category"], DIM, shape.max_length, device=str(ranks.device))
 
     def as_matrix(batch: dict[str, Tensor]) -> Tensor:
         batch = batch | {"hist_item": batch["items"], "hist_category": batch["categories"]}
