@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
-from dinrec.trainer.process import noting_signals, run_rank, show_log
+from dinrec.trainer.process import handling, noting_signals, run_rank, show_log
 
 
 def spawn(work: Callable[[], object], ranks: int) -> int:
@@ -20,11 +20,8 @@ def spawn(work: Callable[[], object], ranks: int) -> int:
     """
     with tempfile.TemporaryDirectory(prefix="dinrec-") as folder:
         # The ranks inherit this, so that Ctrl-C can't make each print a traceback from its imports.
-        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
-        try:
+        with handling(signal.SIG_IGN, signal.SIGINT):
             context = mp.spawn(_rank, (work, f"{folder}/store", ranks), ranks, join=False)
-        finally:
-            signal.signal(signal.SIGINT, handler)
         with noting_signals() as signals:
             try:
                 return _wait(context, signals)

@@ -89,7 +89,7 @@ def run_rank(work: Callable[[], object], store: "Store", rank: int, size: int) -
 def noting_signals() -> Iterator[list[int]]:
     """A list that SIGTERM and Ctrl-C add their numbers to, in place of ending the process.
 
-    A second Ctrl-C interrupts as usual. Only the main thread can catch signals.
+    A second Ctrl-C interrupts as usual.
     """
     received: list[int] = []
 
@@ -98,13 +98,20 @@ def noting_signals() -> Iterator[list[int]]:
             raise KeyboardInterrupt
         received.append(number)
 
-    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, note) for number in numbers}
-    try:
+    with handling(note, signal.SIGTERM, signal.SIGINT):
         yield received
+
+
+@contextmanager
+def handling(handler: Callable[[int, object], None] | signal.Handlers, *numbers: int) -> Iterator[None]:
+    """Only the main thread can catch signals, so in another this does nothing."""
+    in_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handler) for number in numbers if in_main}
+    try:
+        yield
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
 
 
 def _exit(code: int, message: str | None = None) -> NoReturn:
