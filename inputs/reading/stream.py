@@ -23,7 +23,7 @@ from dinrec.inputs.reading.parquet import ParquetReader, TableReader
 log = logging.getLogger("dinrec")
 
 _SECONDS_BETWEEN_LINES = 10
-_ABOVE_JSON = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|(?:#|//).*\n)*+(?=\{|\[[{\r\n])")
+_ABOVE_JSON = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|(?:#|//|```).*\n)*+(?=\{|\[[{\r\n])")
 """A byte order mark, blank lines and comments."""
 _DAMAGE = (pa.ArrowException, OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
