@@ -29,10 +29,9 @@ def timed(*words: object, program: tuple[str, str] = ("-m", "dinrec.launch")) ->
     return time.perf_counter() - began, int(done.stdout.split()[-1]) / 2**20
 
 
-def show(name: str, *words: object) -> float:
+def show(name: str, *words: object) -> None:
     seconds, peak = timed(*words)
     print(f"| {name} | {seconds:.1f} | {peak:.2f} |", flush=True)
-    return seconds
 
 
 def on_a_file(batches: int, folder: Path) -> dict[str, tuple[float, float]]:

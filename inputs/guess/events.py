@@ -44,7 +44,7 @@ def write_events_job(
         draft.note("No column looks like a time, so the file's order counts; --time names one.")
     if label:
         draft.set("label", label.name, "its 1s make up the histories; --label")
-    fields = [c for c in rest if _describes_items(c, user, item)]
+    fields = [c for c in rest if c.identifies and (c.follows(item) or c.called(_OF_ITEMS)) and not c.follows(user)]
     rest = [column for column in rest if column not in fields]
     if side := _side_table(file, user, item, hints):
         draft.set("items", side[0], "a row per item; --items")
@@ -69,12 +69,6 @@ def write_events_job(
         )
 
 
-def _describes_items(column: Column, user: Column, item: Column) -> bool:
-    """A list, such as genres, counts as one id."""
-    ids = column.keys is not None and not column.amount and not column.dated
-    return ids and (column.follows(item) or column.called(_OF_ITEMS)) and not column.follows(user)
-
-
 def _side_table(file: File, user: Column, item: Column, hints: Hints) -> tuple[str, list[Column]] | None:
     """The table named by --items, or else the one file in the log's folder that has a row per item."""
     if hints.items:
@@ -96,7 +90,7 @@ def _item_columns(file: File, user: Column, item: Column) -> list[Column] | None
         return None
     if not len(np.intersect1d(key.keys, item.keys)):  # type: ignore[arg-type]
         return None
-    shared = [c for c in columns.values() if c.keys is not None and not c.amount and not c.dated]
+    shared = [c for c in columns.values() if c.identifies]
     return [
         column
         for column in shared

@@ -120,9 +120,14 @@ class Column:
         return None
 
     @property
+    def identifies(self) -> bool:
+        """Whether each cell can be an id. A list, such as genres, then counts as one."""
+        return self.keys is not None and not self.amount and not self.dated
+
+    @property
     def single(self) -> bool:
         """Whether it can be a column of ids."""
-        return self.keys is not None and self.lists is None and not self.amount and not self.dated
+        return self.identifies and self.lists is None
 
     def follows(self, other: "Column") -> bool:
         """Whether the same id of `other` always comes with the same value here, and that is no accident."""
