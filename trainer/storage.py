@@ -34,6 +34,15 @@ def is_local(path: Path) -> bool:
     return not isinstance(path, UPath)
 
 
+def read_range(path: Path, start: int, length: int) -> bytes:
+    """Only these bytes. A file opened at a URL would read far ahead, on S3 by 50 MB."""
+    if isinstance(path, UPath):
+        return path.fs.cat_file(path.path, start=start, end=start + length)
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.read(length)
+
+
 def write_whole(path: Path, text: str) -> None:
     """A reader sees the old text or the new, never a part. An object store's writes are like that already."""
     if not is_local(path):

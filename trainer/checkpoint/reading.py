@@ -1,32 +1,32 @@
 """Reading any part of any tensor in a checkpoint, a piece at a time and with no other rank's help."""
 
+import io
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorStorageMetadata
-from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from dinrec.inputs.errors import UserError
 from dinrec.trainer.checkpoint.tensors import local_parts
+from dinrec.trainer.storage import read_range
 
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
-        self.folder, self._reader = folder, FsspecReader(str(folder))
+        self.folder = folder
         try:
             with (folder / ".metadata").open("rb") as file:
                 metadata = _Unpickler(file).load()
         except pickle.UnpicklingError as error:
             raise UserError(f"{folder}: the checkpoint can't be read: {error}") from error
-        self._reader.set_up_storage_reader(metadata, is_coordinator=True)
         self.tensors: dict[str, TensorStorageMetadata] = metadata.state_dict_metadata
+        self._locations = metadata.storage_data
+        self._last_piece: tuple[MetadataIndex, Tensor] | None = None
 
     def load(self, state: Mapping[str, Any]) -> None:
         """Fill this rank's parts of `state`, which may be less than what was saved."""
@@ -44,17 +44,21 @@ class Checkpoint:
 
     def _fill(self, name: str, corner: tuple[int, ...], target: Tensor) -> None:
         wanted = ChunkStorageMetadata(torch.Size(corner), target.shape)
-        items = create_read_items_for_chunk_list(name, self.tensors[name], [wanted])
-        self._reader.read_data(LoadPlan(items), _Into(target)).wait()
+        for item in create_read_items_for_chunk_list(name, self.tensors[name], [wanted]):
+            source = _region(self._piece(item.storage_index), item.storage_offsets, item.lengths)
+            _region(target, item.dest_offsets, item.lengths).copy_(source)
+
+    def _piece(self, index: MetadataIndex) -> Tensor:
+        """Fetch exactly its bytes. The last piece is kept, since a reader of rows often goes on within it."""
+        if self._last_piece is None or self._last_piece[0] != index:
+            location = self._locations[index]
+            data = read_range(self.folder / location.relative_path, location.offset, location.length)
+            self._last_piece = index, torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        return self._last_piece[1]
 
 
-class _Into(dcp.DefaultLoadPlanner):
-    def __init__(self, target: Tensor) -> None:
-        super().__init__()
-        self._target = target
-
-    def resolve_tensor(self, read_item: ReadItem) -> Tensor:
-        return self.transform_tensor(read_item, self._target)
+def _region(tensor: Tensor, corner: torch.Size, lengths: torch.Size) -> Tensor:
+    return tensor[tuple(slice(start, start + length) for start, length in zip(corner, lengths, strict=True))]
 
 
 class _Unpickler(pickle.Unpickler):

@@ -55,6 +55,8 @@ class Snapshot(dcp.DefaultSavePlanner):
             checksums[os.path.basename(path).removesuffix(".tmp")] = hashed.digest.hexdigest()  # noqa: PTH119
 
         writer.fs.create_stream = hashing  # type: ignore[assignment, method-assign]
+        if not is_local(folder):  # An object store has no folders, and s3fs would try to create the bucket.
+            writer.fs.mkdir = lambda path: None  # type: ignore[method-assign]
         try:
             dcp.save({}, storage_writer=writer, planner=self, process_group=group)
         finally:
