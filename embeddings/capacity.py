@@ -9,10 +9,15 @@ import torch.distributed as dist
 
 from dinrec.embeddings.config import EmbeddingsConfig
 from dinrec.inputs.errors import UserError
+from dinrec.inputs.limits import available_memory, memory_limit
 
 USABLE = 0.85
 """The share of memory that tables may take. The rest is for the tower and the activations."""
 _MBA_BYTES = 8
+_CACHE_INDEX_BYTES = 4
+"""For every row of a host table, FBGEMM notes on the GPU which table it belongs to."""
+_CACHE_SLOT_BYTES = 16
+"""Beside each cached vector, FBGEMM keeps its row's number and the time of its last use."""
 
 
 class Cluster(NamedTuple):
@@ -26,12 +31,21 @@ class Cluster(NamedTuple):
 
     @staticmethod
     def current(device: torch.device) -> "Cluster":
-        ranks = dist.get_world_size()
-        per_node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-        memory = host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // per_node
+        ranks, per_node = dist.get_world_size(), _ranks_per_node()
+        memory = host = memory_limit() // per_node
         if device.type == "cuda":
             memory = torch.cuda.get_device_properties(device).total_memory // -(-per_node // torch.cuda.device_count())
         return Cluster(ranks, per_node, device.type, memory, host)
+
+
+def spare_host_memory() -> float:
+    """This rank's share of the bytes that are free now, less the part that is kept for the activations."""
+    reserved = (1 - USABLE) * memory_limit()
+    return (available_memory() - reserved) / _ranks_per_node()
+
+
+def _ranks_per_node() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size()))
 
 
 class Footprint(NamedTuple):
@@ -44,9 +58,12 @@ def footprint(rows: int, columns: int, config: EmbeddingsConfig, device: str) ->
     weights = rows * columns * (2 if config.precision == "float16" else 4)
     state = 4 * rows * {"sgd": 0, "rowwise_adagrad": 1, "adagrad": columns, "adam": 2 * columns}[config.optimizer]
     mba = rows * _MBA_BYTES * (config.mba != 0)
-    if config.memory == "host" and device == "cuda":
-        return Footprint(config.cached_share * weights + mba + 4 * rows, weights + state)
-    return Footprint(weights + state + mba, 0)
+    if config.memory != "host" or device != "cuda":
+        return Footprint(weights + state + mba, 0)
+    cache = config.cached_share * (weights + rows * _CACHE_SLOT_BYTES) + rows * _CACHE_INDEX_BYTES
+    if config.optimizer == "rowwise_adagrad":  # FBGEMM keeps row-wise state on the GPU, wherever the table is.
+        return Footprint(cache + state + mba, weights)
+    return Footprint(cache + mba, weights + state)
 
 
 def require_room(needs: Mapping[int, Footprint], cluster: Cluster, config: EmbeddingsConfig) -> None:

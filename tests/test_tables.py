@@ -86,7 +86,10 @@ def test_a_plan_for_a_billion_ids(job_file, capsys):
         1024,
         BILLION,
     )
-    assert f"{5e8 * (64 * 4 + 4) / 2**30:.2f} GiB in host memory" in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    cache = 0.2 * (64 * 4 + 8 + 8) + 4  # FBGEMM's lxu_cache_weights, lxu_cache_state, lxu_state, cache_index_table_map
+    assert f"The fullest GPU holds {5e8 * (cache + 4 + 8) / 2**30:.2f} GiB" in shown
+    assert f"{5e8 * 64 * 4 / 2**30:.2f} GiB in host memory" in shown
 
 
 def test_tables_that_cant_fit_are_refused_before_training(job_file, tmp_path, monkeypatch):

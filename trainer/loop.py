@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from dinrec.embeddings.capacity import spare_host_memory
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.loader import Loader, held_out
 from dinrec.inputs.prepare import Prepared
@@ -67,6 +68,7 @@ class Training:
         self.checkpoints = Checkpoints(run.checkpoints, ranks)
         self.progress = Progress()
         self.monitor: Monitor | None = None
+        self._room_for_copy: bool | None = None
 
     def complete(self) -> dict[str, Any]:
         self.start()
@@ -147,13 +149,25 @@ class Training:
                 raise kind(f"Stopped and saved at {stage} step {step}. The same command goes on from there.")
 
     def save(self, stage: str) -> None:
-        """Training pauses only for a copy to the host, of which there is one at a time."""
+        """Training pauses for a copy to the host, of which there is one at a time, or else for the whole write."""
         self._wait_for_checkpoint(stage)
         began, snapshot = time.perf_counter(), Snapshot(self._state(), self.ranks.leads)
+        if self._has_room_to_copy(snapshot):
+            snapshot.copy_to_host()
         if self.ranks.anywhere(not snapshot.is_finite()):
             _diverged("a weight", self.progress.steps[stage])
         self.progress.seconds[stage] += time.perf_counter() - began
         self.checkpoints.save(snapshot, self.progress, stage)
+        if snapshot.live:
+            self._wait_for_checkpoint(stage)
+
+    def _has_room_to_copy(self, snapshot: Snapshot) -> bool:
+        """Decided once: the process keeps the first copy's memory for the next, and so it never looks free again."""
+        if self._room_for_copy is None:
+            self._room_for_copy = not self.ranks.anywhere(snapshot.nbytes > spare_host_memory())
+            if self.monitor and not self._room_for_copy:
+                log.info("Host memory has no room for a copy of the tables, so training waits for each checkpoint.")
+        return self._room_for_copy
 
     def _wait_for_checkpoint(self, stage: str) -> None:
         began = time.perf_counter()

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from dinrec.inputs.config import Schema
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.events.columns import column_of, context_features, item_features, keyed_columns, present_keys
+from dinrec.inputs.limits import cpu_count, memory_limit
 from dinrec.inputs.prefetch import ahead
 from dinrec.inputs.reading import columns
 from dinrec.inputs.reading.chunk import Chunk
@@ -26,6 +27,13 @@ BLOCK_EVENTS = 1 << 19
 _MEMORY_PER_THREAD_MB = 256
 
 
+def _resources() -> tuple[int, int]:
+    """DuckDB's threads and MB of memory. It gets at most half the memory: the rest is for what reads its output."""
+    allowed = memory_limit() // 2 // 10**6
+    threads = max(1, min(pa.cpu_count(), cpu_count(), 16, allowed // _MEMORY_PER_THREAD_MB))
+    return threads, min(allowed, _MEMORY_PER_THREAD_MB * max(threads, 3))
+
+
 class SortedLog:
     def __init__(self, schema: Schema, files: dict[str, list[File]], scratch: Path) -> None:
         assert schema.events
@@ -34,11 +42,11 @@ class SortedLog:
         in_side = has_columns(self._side[0], described, schema.events) if self._side else []
         self._from_side = [name for name in described[1:] if name in in_side]
         self._from_log = [name for name in described[1:] if name not in self._from_side]
-        threads = min(pa.cpu_count(), 16)
+        threads, megabytes = _resources()
         self._db = duckdb.connect(
             config={
                 "threads": threads,
-                "memory_limit": f"{_MEMORY_PER_THREAD_MB * max(threads, 3)}MB",
+                "memory_limit": f"{megabytes}MB",
                 "temp_directory": str(scratch / "spill"),
                 "autoinstall_known_extensions": False,
             }

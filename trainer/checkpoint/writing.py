@@ -1,4 +1,4 @@
-"""Copying state to the host, and writing that copy while training goes on."""
+"""Writing a rank's state, from a copy on the host or straight from the live tensors."""
 
 import io
 import os
@@ -24,12 +24,14 @@ PIECE_BYTES = 16 << 20
 
 
 class Snapshot(dcp.DefaultSavePlanner):
-    """This rank's part of the state as it is now, cut into pieces."""
+    """This rank's part of the state, cut into pieces. They share the live memory until `copy_to_host`."""
 
     def __init__(self, state: Mapping[str, Any], leads: bool) -> None:
         super().__init__()
         self._items: list[WriteItem] = []
         self._pieces: dict[MetadataIndex, Tensor] = {}
+        self._staging = bytearray()
+        self.live = True
         for name, whole, corner, tensor, replicated in local_parts(state):
             if replicated and not leads:
                 continue
@@ -38,7 +40,17 @@ class Snapshot(dcp.DefaultSavePlanner):
                 offsets = torch.Size(at + number * rows * (axis == 0) for axis, at in enumerate(corner))
                 data = TensorWriteData(ChunkStorageMetadata(offsets, piece.shape), TensorProperties(piece.dtype), whole)
                 self._items.append(WriteItem(MetadataIndex(name, offsets), WriteItemType.SHARD, tensor_data=data))
-                self._pieces[self._items[-1].index] = piece.to("cpu", copy=True, memory_format=torch.contiguous_format)
+                self._pieces[self._items[-1].index] = piece
+
+    @property
+    def nbytes(self) -> int:
+        return sum(piece.nbytes for piece in self._pieces.values())
+
+    def copy_to_host(self) -> None:
+        """After this, training may go on while the snapshot is written."""
+        for index, piece in self._pieces.items():
+            self._pieces[index] = piece.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        self.live = False
 
     def is_finite(self) -> bool:
         return all(bound.isfinite() for piece in self._pieces.values() for bound in piece.aminmax())
@@ -68,7 +80,13 @@ class Snapshot(dcp.DefaultSavePlanner):
         return self.plan
 
     def resolve_data(self, write_item: WriteItem) -> Tensor:
-        return self._pieces[write_item.index]
+        piece = self._pieces[write_item.index]
+        if not self.live:
+            return piece
+        # torch's writer holds on to a piece of every tensor until the file ends, so all pass through one buffer.
+        self._staging = self._staging or bytearray(max(each.nbytes for each in self._pieces.values()))
+        staged = torch.frombuffer(self._staging, dtype=piece.dtype, count=piece.numel())
+        return staged.view(piece.shape).copy_(piece)
 
 
 class _Hashed(io.RawIOBase):
