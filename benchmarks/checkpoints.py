@@ -28,7 +28,7 @@ def measure(job_file: Path, rows: int) -> None:
     with joined() as ranks:
         data = prepare_job(job)
         baseline = peak_gib()
-        training = Training(job, data, Run(job_file.parent / "run"), ranks, [])
+        training = Training(job, data, Run(job_file.parent / "run"), ranks)
         training.start()
         pauses, saves = [], []
         for step in range(1, 4):

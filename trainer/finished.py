@@ -76,4 +76,5 @@ def opened(run: Run) -> Iterator[Scorer]:
         model = Model(job, encoding, ranks.device)
         best.load(model.state())
         reuse_freed_memory()
+        ranks.barrier()  # unequal shards load minutes apart, and NCCL would not wait that long
         yield Scorer(model, encoding, ranks)

@@ -43,12 +43,14 @@ class TrainConfig(Section):
     """Steps between validations; an epoch if unset."""
     checkpoint_every: int = Field(10_000, ge=1)
     """Steps between checkpoints. Each validation also leaves one."""
+    checkpoint_seconds: float = Field(600, gt=0)
+    """Also save once this long has passed since the last checkpoint was written."""
     max_steps: int | None = Field(None, ge=1)
     """Stop here, also in DPN's pre-training. The schedule ignores it, so a later start can go on."""
     warm_start: str | None = None
     """A run to start from. Its ids keep their vectors and optimizer state, and new ids get rows."""
     timeout: float = Field(120, gt=0)
-    """Seconds of silence from a rank that end the job. A step may take five times as long."""
+    """Seconds of silence from a rank that end the job. A step may take five times as long, and NCCL waits longer."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Fixes the initial weights and every batch."""
     compile: bool | None = None

@@ -1,9 +1,11 @@
 """Training a job from its start or its last checkpoint to its metrics."""
 
 import logging
+import math
 import signal
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from os import PathLike
 from typing import Any, NoReturn
 
@@ -14,6 +16,7 @@ from dinrec.embeddings.capacity import spare_host_memory
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.loader import Loader, held_out
 from dinrec.inputs.prepare import Prepared
+from dinrec.inputs.samples import Samples
 from dinrec.trainer.checkpoint.series import Checkpoints
 from dinrec.trainer.checkpoint.warm_start import warm_start
 from dinrec.trainer.checkpoint.writing import Snapshot
@@ -29,11 +32,13 @@ from dinrec.trainer.scoring import Scorer
 from dinrec.trainer.speed import reuse_freed_memory
 from dinrec.trainer.stages import stages_of
 from dinrec.trainer.step import Stepper
-from dinrec.trainer.watchdog import pulse
+from dinrec.trainer.watchdog import collective_timeout, pulse
 
 log = logging.getLogger("dinrec")
 
 _STEPS_PER_REPORT = {"cpu": 10, "cuda": 200}
+_SECONDS_PER_REPORT = 1.0
+"""Only at a report do the ranks agree to stop or save, so slow steps are reported sooner."""
 
 
 def train(job: Job, out: str | PathLike[str]) -> dict[str, Any]:
@@ -45,22 +50,27 @@ def train(job: Job, out: str | PathLike[str]) -> dict[str, Any]:
     with joined() as ranks, ExitStack() as held:
         pulse.timeout = job.train.timeout
         held.callback(setattr, pulse, "timeout", None)
+        held.enter_context(ranks.timing_out(collective_timeout(job.train.timeout)))
         ranks.from_leader(lambda: run.check(job))
         data = prepare_job(job)
         ranks.barrier()  # nodes with caches of their own may finish far apart
-        training = Training(job, data, run, ranks, held.enter_context(noting_signals()))
+        training = Training(job, data, run, ranks)
         if ranks.leads:
             held.enter_context(run.claim(job, data))
             training.monitor = held.enter_context(Monitor(run.folder / "tensorboard"))
         held.callback(training.checkpoints.wait)
+        training.start()
+        # Until here a signal ends the process at once, since there was nothing to save.
+        training.signals = held.enter_context(noting_signals())
         results = training.complete()
         ranks.from_leader(lambda: run.write_metrics(results))
     return results
 
 
 class Training:
-    def __init__(self, job: Job, data: Prepared, run: Run, ranks: Ranks, signals: list[int]) -> None:
-        self.config, self.data, self.ranks, self.signals = job.train, data, ranks, signals
+    def __init__(self, job: Job, data: Prepared, run: Run, ranks: Ranks) -> None:
+        self.config, self.data, self.ranks = job.train, data, ranks
+        self.signals: list[int] = []
         self.loader = Loader(data, job.train.batch_size, job.train.seed, ranks.share)
         self.model = Model(job, data.encoding, ranks.device)
         self.steppers = [Stepper(stage) for stage in stages_of(self.model, self.loader)]
@@ -69,9 +79,10 @@ class Training:
         self.progress = Progress()
         self.monitor: Monitor | None = None
         self._room_for_copy: bool | None = None
+        self._seconds_per_step = {stepper.stage.name: math.inf for stepper in self.steppers}
+        """Lately, on the slowest rank. All ranks hold the same figures."""
 
     def complete(self) -> dict[str, Any]:
-        self.start()
         resumed_from = self.progress.steps["train"]
         for stepper in self.steppers:
             self._train(stepper)
@@ -81,11 +92,16 @@ class Training:
         if any(validation.step != best for validation in self.progress.ranked()[:1]):
             checkpoint, then = self.checkpoints.best()
             checkpoint.load(self.model.state())
+            self.ranks.barrier()  # as in `start`
             best = then.steps["train"]
+        try:
+            test = self._measure("test", best) if "test" in self.data.splits else None
+        except Stopped:
+            self._stop("train")
         samples = self.loader.samples_before(steps["train"])
         return {
             "valid": self.progress.metrics_at(best),
-            "test": self._measure("test", best) if "test" in self.data.splits else None,
+            "test": test,
             "train": {
                 "steps": steps["train"],
                 "samples": samples,
@@ -130,23 +146,51 @@ class Training:
     def _train(self, stepper: Stepper) -> None:
         """Train in stretches that each end with a checkpoint, and some with a validation before it."""
         config, progress, stage = self.config, self.progress, stepper.stage.name
-        validates = stage == "train" and "valid" in self.data.splits
-        interval = config.validate_every or self.loader.steps_per_epoch
+        intervals = list(filter(None, [config.checkpoint_every, self._validation_interval(stage)]))
+        if self._validation_is_due(stepper):  # a signal cut it short
+            self._end_stretch(stepper)
         while (start := progress.steps[stage]) < stepper.stop and not progress.out_of_patience(config.patience):
-            intervals = [config.checkpoint_every, *([interval] if validates else [])]
-            stop = min(stepper.stop, *(start - start % n + n for n in intervals))
+            stop = min(stepper.stop, *(_next_multiple(start, interval) for interval in intervals))
             progress.validations = progress.scheduled()
             with pulse.stepping():
                 self._take_steps(stepper, start, stop)
-            step = progress.steps[stage]
-            if validates and (step % interval == 0 or step == stepper.stop):
-                metrics = self._measure("valid", step)
-                progress.validations.append(Validation(step=step, metrics=metrics, scheduled=step % interval == 0))
-            self.save(stage)
-            if self.ranks.anywhere(bool(self.signals)):
-                self.checkpoints.wait()
-                kind = KeyboardInterrupt if signal.SIGINT in self.signals else Stopped
-                raise kind(f"Stopped and saved at {stage} step {step}. The same command goes on from there.")
+            self._end_stretch(stepper)
+
+    def _end_stretch(self, stepper: Stepper) -> None:
+        stage = stepper.stage.name
+        if self._validation_is_due(stepper):
+            with suppress(Stopped):  # saving comes first, and the next start validates
+                self._validate()
+        self.save(stage)
+        if self._told_to_stop():
+            self._stop(stage)
+
+    def _validation_interval(self, stage: str) -> int:
+        """In steps, or 0 if the stage is never validated."""
+        if stage != "train" or "valid" not in self.data.splits:
+            return 0
+        return self.config.validate_every or self.loader.steps_per_epoch
+
+    def _validation_is_due(self, stepper: Stepper) -> bool:
+        step, interval = self.progress.steps["train"], self._validation_interval(stepper.stage.name)
+        if not (step and interval) or self.progress.metrics_at(step):
+            return False
+        return step % interval == 0 or step == stepper.stop
+
+    def _validate(self) -> None:
+        step = self.progress.steps["train"]
+        metrics = self._measure("valid", step)
+        scheduled = step % self._validation_interval("train") == 0
+        self.progress.validations.append(Validation(step=step, metrics=metrics, scheduled=scheduled))
+
+    def _told_to_stop(self) -> bool:
+        return self.ranks.anywhere(bool(self.signals))
+
+    def _stop(self, stage: str) -> NoReturn:
+        self.checkpoints.wait()
+        kind = KeyboardInterrupt if signal.SIGINT in self.signals else Stopped
+        step = self.progress.steps[stage]
+        raise kind(f"Stopped and saved at {stage} step {step}. The same command goes on from there.")
 
     def save(self, stage: str) -> None:
         """Training pauses for a copy to the host, of which there is one at a time, or else for the whole write."""
@@ -175,12 +219,13 @@ class Training:
         self.progress.seconds[stage] += time.perf_counter() - began
 
     def _take_steps(self, stepper: Stepper, start: int, stop: int) -> None:
-        """Up to `stop`, or to an earlier report if any rank was told to stop."""
+        """Up to `stop`, or to an earlier report if any rank was told to stop or it is time for a checkpoint."""
         stage, losses, began = stepper.stage.name, list[Tensor](), time.perf_counter()
+        report_at = min(stop, self._next_report(stage, start))
         for step, loss in enumerate(steps := stepper.run(start, stop), start + 1):
             losses.append(loss)
             pulse.step = step
-            if step % _STEPS_PER_REPORT[self.ranks.device.type] and step < stop:
+            if step < report_at:
                 continue
             # Only here does the host wait for the device.
             recent, before, now = torch.stack(losses).cpu(), step - len(losses), time.perf_counter()
@@ -191,18 +236,38 @@ class Training:
             if self.monitor:
                 samples = self.loader.samples_before(step) - self.loader.samples_before(before)
                 self.monitor.steps(stage, step, stepper.stop, float(recent.mean()), samples / (now - began))
-            losses, began = [], now
-            if self.ranks.anywhere(bool(self.signals)):
+            must_save = bool(self.signals) or self.checkpoints.idle_seconds() >= self.config.checkpoint_seconds
+            any_must_save, self._seconds_per_step[stage] = self.ranks.maximum(must_save, (now - began) / len(losses))
+            if any_must_save:
                 steps.close()
+            losses, began = [], now
+            report_at = min(stop, self._next_report(stage, step))
+
+    def _next_report(self, stage: str, step: int) -> int:
+        """The same on every rank."""
+        steps_in_time = max(1, int(_SECONDS_PER_REPORT / self._seconds_per_step[stage]))
+        return min(step + steps_in_time, _next_multiple(step, _STEPS_PER_REPORT[self.ranks.device.type]))
 
     def _measure(self, split: str, step: int) -> Metrics:
+        """Raises `Stopped` on all ranks as soon as one was told to stop."""
+
+        def chunks() -> Iterator[Samples]:
+            for chunk in held_out(self.data.splits[split], self.config.seed):
+                if self._told_to_stop():
+                    raise Stopped
+                yield chunk
+
         try:
-            metrics = self.scorer.measure(held_out(self.data.splits[split], self.config.seed))
+            metrics = self.scorer.measure(chunks())
         except FloatingPointError:
             _diverged("a score", step)
         if self.monitor:
             self.monitor.metrics(split, step, metrics)
         return metrics
+
+
+def _next_multiple(step: int, interval: int) -> int:
+    return step - step % interval + interval
 
 
 def _diverged(what: str, step: int) -> NoReturn:

@@ -64,6 +64,24 @@ class Ranks:
             dist.all_reduce(flags, group=self.host)
         return bool(flags)
 
+    def maximum(self, *values: float) -> list[float]:
+        """The largest over all ranks of each value, in one message."""
+        largest = torch.tensor(values, dtype=torch.float64)
+        if self.size > 1:
+            dist.all_reduce(largest, dist.ReduceOp.MAX, self.host)
+        return largest.tolist()
+
+    @contextmanager
+    def timing_out(self, seconds: float) -> Iterator[None]:
+        """In here, a collective of the default group fails after this long. The group may be the caller's."""
+        group: Any = dist.group.WORLD
+        before = group._get_backend(self.device).options._timeout
+        group.set_timeout(timedelta(seconds=min(seconds, _HOST_PATIENCE.total_seconds())))
+        try:
+            yield
+        finally:
+            group.set_timeout(before)
+
     def join_shares(self, mine: Tensor, rows: int) -> Tensor:
         """Each rank's share of `rows` values -> all of them, on the host."""
         if self.size == 1:

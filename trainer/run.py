@@ -20,7 +20,17 @@ FORMAT = 1
 _PLACES = {"data": {"train", "valid", "test", "cache"}, "events": {"path", "items", "cache"}}
 _MAY_CHANGE = _PLACES | {
     "embeddings": {"sharding", "memory", "cached_share"},
-    "train": {"epochs", "max_steps", "patience", "checkpoint_every", "compile", "cuda_graph", "timeout", "warm_start"},
+    "train": {
+        "epochs",
+        "max_steps",
+        "patience",
+        "checkpoint_every",
+        "checkpoint_seconds",
+        "compile",
+        "cuda_graph",
+        "timeout",
+        "warm_start",
+    },
 }
 
 

@@ -11,6 +11,12 @@ import torch.distributed as dist
 
 _STALL_FACTOR = 5
 """A step may take this many timeouts, since the first one compiles."""
+_GRACE_SECONDS = 60
+
+
+def collective_timeout(timeout: float) -> float:
+    """Seconds that NCCL or gloo should wait. The watchdog must come first, since only it can name the rank."""
+    return _STALL_FACTOR * timeout + _GRACE_SECONDS
 
 
 class Pulse:

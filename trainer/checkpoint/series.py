@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -36,6 +37,7 @@ class Checkpoints:
         self._writers = ranks.apart()  # the background's messages must not mix with training's
         self._thread = ThreadPoolExecutor(1, "dinrec-checkpoint")
         self._saving: Future[None] | None = None
+        self._last_written = time.monotonic()
 
     def save(self, snapshot: Snapshot, progress: Progress, stage: str) -> None:
         """Start writing. The last one must be `wait`ed for first."""
@@ -55,6 +57,12 @@ class Checkpoints:
                 f"{self.folder}: a checkpoint can't be written: {cause.__context__ or cause}. "
                 "Earlier ones are intact, and the same command goes on from the last."
             ) from error
+
+    def idle_seconds(self) -> float:
+        """How long no checkpoint has been in the writing."""
+        if self._saving and not self._saving.done():
+            return 0
+        return time.monotonic() - self._last_written
 
     def latest(self) -> tuple[Checkpoint, Progress] | None:
         """None if there is none. It is an error if all are damaged: starting over would overwrite them."""
@@ -89,15 +97,24 @@ class Checkpoints:
             raise
         marker = _Marker(progress=progress, checksums={name: sum for part in checksums for name, sum in part.items()})
         self._writers.from_leader(lambda: self._publish(marker, draft, final))
+        self._last_written = time.monotonic()
 
     def _publish(self, marker: _Marker, draft: Path, final: Path) -> None:
         write_whole(draft / MARKER, marker.model_dump_json(indent=2))
         if draft != final:
-            remove(final)  # a damaged one, which training has now caught up with
-            draft.rename(final)
+            self._replace(final, draft)
         earlier = [path for path in sorted(self.folder.glob("step-*")) if path.name <= final.name]
         for old in set(earlier[:-_KEEP_LAST]) - set(map(self._of_step, marker.progress.steps_to_keep())):
             remove(old.rename(draft) if draft != final else old, first=MARKER)
+
+    def _replace(self, final: Path, draft: Path) -> None:
+        """The step may have a checkpoint already: a damaged one, or one that lacks its validation."""
+        replaced = self.folder / "replaced"
+        remove(replaced)
+        if final.exists():
+            final.rename(replaced)
+        draft.rename(final)
+        remove(replaced)
 
     def _intact(self, paths: list[Path]) -> Iterator[tuple[Path, Progress]]:
         """The ranks share out the files to check."""
