@@ -2,21 +2,27 @@
 
 # torchx reads the signature below as text, and understands only the older way to write these types.
 # ruff: noqa: UP006, UP035, UP045
+import re
+import tomllib
 from typing import Dict, List, Optional
 
 import torchx.components.dist
 from torchx import specs
+
+_CPUS_PER_GPU, _MB_PER_GPU = 5, 20_480
+_CPUS_WITHOUT_GPUS, _MB_WITHOUT_GPUS = 2, 8192
+_SECONDS_TO_SAVE = 600
 
 
 def train(
     config: str,
     out: str,
     j: str = "1x1",
-    set: Optional[List[str]] = None,
+    set: str = "",
     image: str = "dinrec:latest",
     gpu: int = 0,
-    cpu: int = 2,
-    memMB: int = 8192,
+    cpu: int = 0,
+    memMB: int = 0,
     env: Optional[Dict[str, str]] = None,
     mounts: Optional[List[str]] = None,
     max_retries: int = 0,
@@ -29,37 +35,59 @@ def train(
         config: the job's TOML file, as every node sees it
         out: the run folder, on a disk that every node shares or at a URL
         j: NODESxRANKS, with one rank per GPU, or FEWEST:NODESxRANKS for a number of nodes that may change
-        set: changes to the job, such as model.name=dpn,train.epochs=3
+            (Slurm always waits for all NODES, and ends the job if it loses one)
+        set: changes to the job, such as model.name=dpn,model.head_layers=[200,80]
         image: the container image, for schedulers that use one
         gpu: GPUs per node
-        cpu: CPU cores per node
-        memMB: memory per node, in MB
+        cpu: CPU cores per node; 0 means 5 for each GPU, or 2 without GPUs
+        memMB: memory per node, in MB; 0 means 20480 for each GPU, or 8192 without GPUs
         env: environment variables, such as A=1,B=2
         mounts: volumes, such as type=volume,src=runs,dst=/runs
-        max_retries: how often the scheduler starts a failed job again; it resumes from its last checkpoint
+        max_retries: how often the scheduler starts a failed job again, at least; it resumes from its last checkpoint
         max_restarts: how often torchrun starts the ranks again within one job, after a rank or a node fails
         rdzv_port: the port on the first node where several nodes meet
 
     Returns:
         The job, for any scheduler.
     """
-    torchrun = {"PET_MAX_RESTARTS": str(max_restarts)}
+    torchrun = {"PET_MAX_RESTARTS": str(max_restarts), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(_SECONDS_TO_SAVE)}
     if ":" in j:  # With the store that it shares by default, torchrun hangs when a node joins.
         torchrun["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     return torchx.components.dist.ddp(
         config,
         "--out",
         out,
-        *(f"--set={setting}" for setting in set or []),
+        *(f"--set={setting}" for setting in _split_settings(set)),
         m="dinrec.trainer",
         name="dinrec",
         j=j,
         image=image,
         gpu=gpu,
-        cpu=cpu,
-        memMB=memMB,
+        cpu=cpu or _CPUS_PER_GPU * gpu or _CPUS_WITHOUT_GPUS,
+        memMB=memMB or _MB_PER_GPU * gpu or _MB_WITHOUT_GPUS,
         env=torchrun | (env or {}),
         mounts=mounts,
-        max_retries=max_retries,
+        # Volcano counts the first start as a retry. A component isn't told its scheduler, so the others get one more.
+        max_retries=max_retries + 1 if max_retries else 0,
         rdzv_port=rdzv_port,
     )
+
+
+def _split_settings(text: str) -> list[str]:
+    """At each comma before a `KEY=`, unless it is inside a list, a table or a quoted string."""
+    settings: list[str] = []
+    for piece in re.split(r",(?=[^,=]+=)", text) if text else []:
+        if settings and _is_unfinished(settings[-1]):
+            settings[-1] += f",{piece}"
+        else:
+            settings.append(piece)
+    return settings
+
+
+def _is_unfinished(setting: str) -> bool:
+    value = setting.partition("=")[2].strip()
+    try:
+        tomllib.loads(f"value = {value}")
+    except tomllib.TOMLDecodeError:
+        return value.startswith(("[", "{", '"', "'"))  # anything else is a bare word
+    return False

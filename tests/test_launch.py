@@ -12,8 +12,10 @@ import pytest
 import torch.distributed as dist
 import yaml
 
+from dinrec.launch.component import train as train_component
 from dinrec.launch.local import spawn  # noqa: F401
 from dinrec.trainer import load_job, train
+from dinrec.trainer.job import parse_overrides
 from jobs import changed, command, contents, free_port, rows, write_job
 
 SLOW_TO_IMPORT = "import sys, dinrec.launch.cli, dinrec.trainer.run; assert 'torch' not in sys.modules"
@@ -65,7 +67,7 @@ def test_torchx_trains_locally(job_file, tmp_path, expected, shape):
         "-j",
         shape,
         "--set",
-        "train.patience=7",
+        "model.head_layers=[12,6],train.patience=7",
     ]
     succeed("torchx", "run", "-s", "local_cwd", *component, "--rdzv_port", free_port(), cwd=tmp_path)
     assert metrics(tmp_path / "run")["test"] == expected
@@ -84,6 +86,22 @@ def test_the_slurm_dry_run_is_a_valid_script(tmp_path):
     script = re.search(r"#!/bin/bash.*", dry_run(tmp_path, "slurm"), re.DOTALL)[0]
     assert command("bash", "-n", input=script).returncode == 0
     assert script.count("-m dinrec.trainer") == len(re.findall(r"#SBATCH.*--gpus-per-\w+=4", script)) == 2
+    assert script.count("--cpus-per-task=20 --mem=81920") == 2
+    assert script.count("TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600") == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("", {}),
+        ("a.b=[200,80], a.c=dpn", {"a.b": [200, 80], "a.c": "dpn"}),
+        ('a={kind="id",hash=7},b=[[1,2],[3]]', {"a": {"kind": "id", "hash": 7}, "b": [[1, 2], [3]]}),
+        ('a=", b=1",c=,,d=s3://x/day=1', {"a": ", b=1", "c": ",", "d": "s3://x/day=1"}),
+    ],
+)
+def test_the_components_settings_keep_their_commas(text, expected):
+    words = shlex.split(train_component("job.toml", "run", set=text).roles[0].args[-1])
+    assert parse_overrides(word.removeprefix("--set=") for word in words if word.startswith("--set=")) == expected
 
 
 def test_the_kubernetes_dry_run_is_a_valid_manifest(tmp_path):
@@ -102,7 +120,7 @@ def test_the_kubernetes_dry_run_is_a_valid_manifest(tmp_path):
         "3",
     ]
     tasks = yaml.safe_load(dry_run(tmp_path, "kubernetes", "-cfg", "queue=default", more=more))["spec"]["tasks"]
-    assert [task["maxRetry"] for task in tasks] == [3, 3]
+    assert [task["maxRetry"] for task in tasks] == [4, 4]  # Volcano counts the first start
     for (container,) in (task["template"]["spec"]["containers"] for task in tasks):
         assert shlex.split(container["command"][-1])[-5:] == [
             "-m",

@@ -82,3 +82,4 @@ def test_a_preempted_job_is_requeued_and_finishes(slurm, job_file, tmp_path):
     until((run / "metrics.json").exists)
     result = json.loads((run / "metrics.json").read_text())["train"]
     assert 0 < result["resumed_from"] < result["steps"] == 240
+    assert "Resuming from" in "".join(log.read_text() for log in tmp_path.glob("slurm-*.err"))
