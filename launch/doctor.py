@@ -10,8 +10,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 from dinrec import trainer
+from dinrec.inputs.limits import cpu_count, memory_limit
 from dinrec.launch.clicks import write_click_job
-from dinrec.trainer.stack import check_stack, installed
+from dinrec.trainer.stack import check_stack, driver_cuda_version, installed
 
 
 def examine() -> int:
@@ -22,9 +23,13 @@ def examine() -> int:
     import torch
 
     from dinrec.launch.local import spawn
+    from dinrec.trainer.devices import describe_gpu, uses_gpus
 
-    gpus = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
-    print(f"devices: {len(os.sched_getaffinity(0))} CPU cores, {', '.join(gpus) or 'no GPU'}")
+    gpus = [describe_gpu(index) for index in range(torch.cuda.device_count())] if uses_gpus() else []
+    no_gpu = "no GPU, since FBGEMM is the CPU build" if torch.cuda.device_count() else "no GPU"
+    print(f"devices: {cpu_count()} CPU cores, {memory_limit() / 2**30:.0f} GiB of memory, {', '.join(gpus) or no_gpu}")
+    if gpus and (driver := driver_cuda_version()):
+        print(f"CUDA: torch is built for {torch.version.cuda}, and the driver for {driver[0]}.{driver[1]}")
     if gpus:
         print("compiler:", shutil.which(os.environ.get("CXX", "g++")) or "none, so towers run uncompiled")
     with tempfile.TemporaryDirectory(prefix="dinrec-") as folder:

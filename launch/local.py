@@ -6,7 +6,6 @@ import sys
 import tempfile
 from collections.abc import Callable
 
-import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
@@ -52,8 +51,6 @@ def _wait(context: mp.ProcessContext, signals: list[int]) -> int:
 def _rank(rank: int, work: Callable[[], object], store: str, ranks: int) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
     # Under "spawn" the lock that Numba makes would outlive a rank's quick exit, and be reported as leaked.
     mp.set_start_method("fork", force=True)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # torch sends it when the parent dies

@@ -18,10 +18,8 @@ from dinrec.trainer.tower import new_tower
 from dinrec.trainer.traffic import traffic
 
 GPUS = {
-    "t4": 16,
     "l4": 24,
     "a10": 24,
-    "v100": 32,
     "a100-40": 40,
     "l40s": 48,
     "a100": 80,
@@ -29,7 +27,7 @@ GPUS = {
     "h200": 141,
     "b200": 180,
 }
-"""GB of memory."""
+"""GB of memory. FBGEMM from PyPI has no kernels for older GPUs, such as the T4 and the V100."""
 
 
 def show_plan(job: Job, shape: str, gpu: str, host_gb: float, rows: Mapping[str, int]) -> None:
@@ -64,7 +62,7 @@ def _cluster(shape: str, gpu: str, host_gb: float) -> Cluster:
     if not (match := re.fullmatch(r"([1-9]\d{0,2})x([1-9]\d?)", shape)):
         raise UserError(f"-j {shape}: expected NODESxGPUS, such as 4x8")
     if gpu.lower() not in GPUS and not gpu.isdecimal():
-        raise UserError(f"--gpu {gpu}: expected its GB of memory, or one of {', '.join(GPUS)}")
+        raise UserError(f"--gpu {gpu}: expected its GB of memory, or a GPU that dinrec runs on: {', '.join(GPUS)}")
     nodes, per_node = map(int, match.groups())
     return Cluster(
         nodes * per_node, per_node, "cuda", 10**9 * (GPUS.get(gpu.lower()) or int(gpu)), int(1e9 * host_gb / per_node)

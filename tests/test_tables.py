@@ -92,6 +92,12 @@ def test_a_plan_for_a_billion_ids(job_file, capsys):
     assert f"{5e8 * 64 * 4 / 2**30:.2f} GiB in host memory" in shown
 
 
+@pytest.mark.parametrize("gpu", ["t4", "v100"])
+def test_no_plan_is_made_for_a_gpu_that_cant_run(job_file, gpu):
+    with pytest.raises(UserError, match="a GPU that dinrec runs on"):
+        show_plan(load_job(job_file), "1x2", gpu, 1024, BILLION)
+
+
 def test_tables_that_cant_fit_are_refused_before_training(job_file, tmp_path, monkeypatch):
     monkeypatch.setattr(Cluster, "current", lambda device: Cluster(1, 1, device.type, 1000, 1000))
     with pytest.raises(UserError, match="To make them fit"):

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dinrec.inputs.loader import Share
+from dinrec.trainer.devices import activate, local_device, share_cores
 
 T = TypeVar("T")
 _HOST_PATIENCE = timedelta(days=7)
@@ -101,8 +102,10 @@ def launcher_store() -> tuple[dist.Store, int, int]:
 
 def connect(store: dist.Store, rank: int, size: int) -> None:
     """Start the process group: NCCL if each rank has a GPU of its own, otherwise gloo."""
-    device = _select_device()
-    if int(os.environ.setdefault("LOCAL_WORLD_SIZE", str(size))) <= torch.cuda.device_count():
+    device, local_ranks = local_device(), int(os.environ.setdefault("LOCAL_WORLD_SIZE", str(size)))
+    activate(device)
+    share_cores(local_ranks)
+    if device.type == "cuda" and local_ranks <= torch.cuda.device_count():
         dist.init_process_group("nccl", store=store, rank=rank, world_size=size, device_id=device)
     else:
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
@@ -115,11 +118,24 @@ def joined() -> Iterator[Ranks]:
     if owned:
         connect(*launcher_store())
     try:
-        yield Ranks(dist.get_rank(), dist.get_world_size(), _select_device(), _host_group())
+        ranks = Ranks(dist.get_rank(), dist.get_world_size(), local_device(), _host_group())
+        if not owned and ranks.device.type == "cuda":
+            ranks = replace(ranks, device=_callers_gpu(ranks))
+            activate(ranks.device)
+        yield ranks
     finally:
         # Other ranks go on using the launcher's store, where a second group of the same name would find stale keys.
         if owned and dist.get_world_size() == 1:
             dist.destroy_process_group()
+
+
+def _callers_gpu(ranks: Ranks) -> torch.device:
+    """The GPU that the caller gave this rank. Only if it chose none does LOCAL_RANK decide."""
+    group: Any = dist.group.WORLD
+    chosen = group.bound_device_id or torch.device("cuda", torch.cuda.current_device())
+    # GPU 0 is also the current one where nobody chose, so it takes the other ranks to tell.
+    has_chosen = ranks.anywhere(group.bound_device_id is not None or chosen.index != 0)
+    return chosen if has_chosen else ranks.device
 
 
 def _host_group() -> dist.ProcessGroup:
@@ -155,12 +171,3 @@ def _calm_gloo() -> None:
         with suppress(OSError):  # a thread may end meanwhile, and a container may forbid the call
             if (thread / "comm").read_text().startswith("gloo_tcp_loop"):
                 os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
-
-
-def _select_device() -> torch.device:
-    """NCCL's object collectives and Triton's launches go to the current GPU, wherever the tensors are."""
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-    torch.cuda.set_device(device)
-    return device

@@ -20,7 +20,7 @@ def installed() -> dict[str, str]:
 
 def check_stack() -> None:
     versions = installed()
-    if problem := mismatch(versions, driver="fbgemm-gpu" in versions and _has_driver()):
+    if problem := mismatch(versions, driver="fbgemm-gpu" in versions and driver_cuda_version() is not None):
         raise UserError(problem)
 
 
@@ -54,13 +54,16 @@ def mismatch(versions: Mapping[str, str], *, driver: bool) -> str | None:
     )
 
 
+def driver_cuda_version() -> tuple[int, int] | None:
+    """The newest CUDA that the NVIDIA driver supports, if there is a driver."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000, version.value % 1000 // 10
+
+
 def _series(version: str) -> str:
     return ".".join(version.split(".")[:2])
-
-
-def _has_driver() -> bool:
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    return True
