@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from dinrec.models.ops.dice import Statistics, dice, dice_linear, statistics
+from dinrec.models.ops.dice import Statistics, dice, dice_linear
 
 MEMORY = 0.9
 
@@ -30,11 +30,12 @@ class Dice(nn.Module):
 
     def forward(self, s: Tensor, real: Tensor | None = None) -> Tensor:
         """[N, width] -> [N, width]. Rows where `real` [N] is false stay out of the statistics."""
-        x, used = s.to(self.alpha.dtype), self._averages()
+        real = s.new_ones(s.shape[0], dtype=torch.bool) if real is None else real
+        fixed = None if self.training else self._averages()
+        output, used = dice(s.to(self.alpha.dtype), real, self.alpha, fixed, self.group)
         if self.training:
-            used = statistics(x, x.new_ones(x.shape[0]) if real is None else real, self.group)
             self._remember(used)
-        return dice(x, self.alpha, used.mean, used.variance).to(s.dtype)
+        return output.to(s.dtype)
 
     def then(self, layer: nn.Linear, s: Tensor, real: Tensor) -> Tensor:
         """`layer(self(s, real))`, as one kernel."""

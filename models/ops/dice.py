@@ -18,18 +18,17 @@ class Statistics(NamedTuple):
     variance: Tensor
 
 
-def statistics(s: Tensor, real: Tensor, group: dist.ProcessGroup | None) -> Statistics:
-    """[N, H], [N] -> the statistics of the real rows of all ranks, with gradients through them."""
-    mask = real.to(s.dtype).unsqueeze(1)
-    count = mask.sum()
-    mean = (s * mask).sum(0) / count.clamp(min=1)
-    variance = ((s - mean) * mask).square().sum(0) / count.clamp(min=1)
-    return _over_ranks(Statistics(count, mean, variance), group)
-
-
-def dice(s: Tensor, alpha: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-    p = torch.sigmoid((s - mean) * torch.rsqrt(variance + EPSILON))
-    return s * (alpha + p * (1 - alpha))
+def dice(
+    s: Tensor, real: Tensor, alpha: Tensor, fixed: Statistics | None = None, group: dist.ProcessGroup | None = None
+) -> tuple[Tensor, Statistics]:
+    """dice(s), and the statistics that it used: the `fixed` ones, or else those of the real rows of all ranks."""
+    if fixed is None:
+        used = _over_ranks(_moments(s.detach(), real), group)
+        z = _Standardised.apply(s, real, used.rows, used.mean, torch.rsqrt(used.variance + EPSILON), group)
+    else:
+        used = fixed
+        z = (s - used.mean) * torch.rsqrt(used.variance + EPSILON)
+    return s * (alpha + torch.sigmoid(z) * (1 - alpha)), used
 
 
 def dice_linear(
@@ -41,21 +40,39 @@ def dice_linear(
     fixed: Statistics | None = None,
     group: dist.ProcessGroup | None = None,
 ) -> tuple[Tensor, Statistics]:
-    """linear(dice(s)), and the statistics that it used: the `fixed` ones, or else the batch's."""
+    """linear(dice(s)), and the statistics that it used.
+
+    The body and the kernels send the same messages, so ranks need not agree on which of them runs.
+    """
     kernels = kernels_for(s, dice_trial, *weight.shape)
     if kernels is None or (fixed is not None and torch.is_grad_enabled()):
-        s = s.to(alpha.dtype)
-        used = statistics(s, real, group) if fixed is None else fixed
-        return F.linear(dice(s, alpha, used.mean, used.variance), weight, bias), used
+        activations, used = dice(s.to(alpha.dtype), real, alpha, fixed, group)
+        return F.linear(activations, weight, bias), used
     s = s.to(compute_dtype(s)).contiguous()
     used = _over_ranks(Statistics(*kernels.moments(s.detach(), real)), group) if fixed is None else fixed
     scale = torch.rsqrt(used.variance + EPSILON)
     return _DiceLinear.apply(s, alpha, weight, bias, real, used.rows, used.mean, scale, group, kernels), used
 
 
-class _DiceLinear(torch.autograd.Function):
-    """With z = (s - mean) * scale, the statistics take scale * (sum(dz) + z sum(z dz)) / count from the gradient."""
+class _Standardised(torch.autograd.Function):
+    """z = (s - mean) * scale, with the gradient through the batch's statistics."""
 
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        s, real, count, mean, scale, ctx.group = arguments
+        ctx.save_for_backward(s, real, count, mean, scale)
+        return (s - mean) * scale
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        s, real, count, mean, scale = ctx.saved_tensors
+        z = (s - mean) * scale
+        sums = torch.stack([gradient.sum(0), (gradient * z).sum(0)])
+        first, second = _through_statistics(sums, count, scale, ctx.group)
+        return gradient * scale + (first + second * z) * real.unsqueeze(1), *[None] * 5
+
+
+class _DiceLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         s, alpha, weight, bias, real, count, mean, scale, ctx.group, ctx.kernels = arguments
@@ -66,9 +83,24 @@ class _DiceLinear(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         real, count, s, mean, scale, alpha, weight = ctx.saved_tensors
         direct, sums, of_alpha, of_weight = ctx.kernels.dice_backward(gradient, s, mean, scale, alpha, weight)
-        first, second = (sums if ctx.group is None else _summed(sums, ctx.group)) * (-scale / count.clamp(min=1))
+        first, second = _through_statistics(sums, count, scale, ctx.group)
         of_s = ctx.kernels.add_affine(direct, s, real, second * scale, first - second * scale * mean)
         return of_s, of_alpha, of_weight, gradient.sum(0, dtype=weight.dtype), *[None] * 6
+
+
+def _moments(s: Tensor, real: Tensor) -> Statistics:
+    mask = real.to(s.dtype).unsqueeze(1)
+    count = mask.sum()
+    mean = (s * mask).sum(0) / count.clamp(min=1)
+    variance = ((s - mean) * mask).square().sum(0) / count.clamp(min=1)
+    return Statistics(count, mean, variance)
+
+
+def _through_statistics(sums: Tensor, count: Tensor, scale: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    """This rank's sum(dz) and sum(z dz) -> a and b, where the statistics add a + b z to each real row's gradient."""
+    if group is not None:
+        sums = _summed(sums, group)
+    return sums * (-scale / count.clamp(min=1))
 
 
 def _over_ranks(local: Statistics, group: dist.ProcessGroup | None) -> Statistics:
@@ -76,24 +108,10 @@ def _over_ranks(local: Statistics, group: dist.ProcessGroup | None) -> Statistic
         return local
     # Raw moments add up over ranks, and float64 keeps their difference exact.
     count, mean, variance = local.rows.double(), local.mean.double(), local.variance.double()
-    sums = _SumOverRanks.apply(count * torch.stack([torch.ones_like(mean), mean, variance + mean * mean]), group)
+    sums = _summed(count * torch.stack([torch.ones_like(mean), mean, variance + mean * mean]), group)
     first, second = sums[1:] / sums[0].clamp(min=1)
     dtype = local.mean.dtype
     return Statistics(sums[0, 0].to(dtype), first.to(dtype), (second - first * first).clamp(min=0).to(dtype))
-
-
-class _SumOverRanks(torch.autograd.Function):
-    """Every rank uses the sum, so each term's gradient is the sum of all ranks' gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, term: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group = group
-        # Compiled by torch 2.11, an output that was changed in place would silently get no gradient.
-        return _summed(term, group).clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _summed(gradient, ctx.group), None
 
 
 def _summed(term: Tensor, group: dist.ProcessGroup) -> Tensor:
