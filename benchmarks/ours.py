@@ -1,28 +1,48 @@
-"""The step that `dinrec train` takes."""
+"""The step that `dinrec train` takes, and its evaluation."""
 
 from collections.abc import Iterator, Mapping
+from itertools import cycle
 from pathlib import Path
 
-from dinrec.inputs.loader import Loader
+from dinrec.inputs.loader import Loader, held_out
 from dinrec.inputs.prepare import prepare
 from dinrec.trainer import load_job
+from dinrec.trainer.feeding import upload
 from dinrec.trainer.model import Model
 from dinrec.trainer.ranks import Ranks
+from dinrec.trainer.scoring import Scorer
 from dinrec.trainer.stages import stages_of
 from dinrec.trainer.step import Stepper
 
+# As in a job of real length, which repays compiling. A fallback would be timed as if it were the fast path.
+_SETTINGS = {"train.epochs": 1000, "train.decay": "none", "train.strict": True}
+
 
 def steps(
-    job_file: Path, ranks: Ranks, settings: Mapping[str, object], *, preloaded: bool = True, stage: int = -1
+    job_file: Path, ranks: Ranks, settings: Mapping[str, object], *, preloaded: bool, pretraining: bool
 ) -> Iterator[object]:
     """With batches `preloaded` onto the device, as the peers have theirs, or read by the real loader."""
-    job = load_job(job_file, {**settings, "train.decay": "none"})
+    stage = stages_of(*_model(job_file, ranks, settings))[0 if pretraining else -1]
+    stepper = Stepper(stage)
+    if preloaded:
+        batches = [upload(stage.load(step), ranks.device) for step in range(8)]
+        stepper.feeder.batches = lambda steps: cycle(batches)
+    return stepper.run(0, 10**9)
+
+
+def evaluation(job_file: Path, ranks: Ranks) -> Iterator[object]:
+    """From the stored rows to their metrics. Each batch's worth of rows counts as a step."""
+    model, loader = _model(job_file, ranks, {})
+    scorer = Scorer(model, loader.data.encoding, ranks)
+    while True:
+        scorer.measure(held_out(loader.data.splits["train"], 0))
+        yield from range(loader.steps_per_epoch)
+
+
+def _model(job_file: Path, ranks: Ranks, settings: Mapping[str, object]) -> tuple[Model, Loader]:
+    job = load_job(job_file, {**_SETTINGS, **settings})
     data = prepare(job)
     model = Model(job, data.encoding, ranks.device)
     for tables in model.all_tables.values():
         tables.initialise([0])
-    trained = stages_of(model, Loader(data, job.train.batch_size, job.train.seed, ranks.share))[stage]
-    if preloaded:
-        batches = [trained.load(step) for step in range(8)]
-        trained.load = lambda step: batches[step % len(batches)]
-    return Stepper(trained).run(0, 10**9)
+    return model, Loader(data, job.train.batch_size, job.train.seed, ranks.share)

@@ -110,7 +110,7 @@ class Loader:
 
 def held_out(split: Split, seed: int) -> Iterator[Samples]:
     """The rows of valid or test, with negatives that the seed fixes."""
-    for samples in split.in_order(_salt(seed, _HELD_OUT, 0)):
+    for samples in split.read_only(_salt(seed, _HELD_OUT, 0)):
         # Negatives that couldn't be drawn are filler, not rows.
         yield samples if split.unit == 1 else samples.take(np.flatnonzero(samples.weight))
 

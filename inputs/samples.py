@@ -42,6 +42,11 @@ class Lists:
         positions = ranges(starts, lengths)
         return Lists(offsets_of(lengths), {name: ids.take(positions) for name, ids in self.values.items()})
 
+    def between(self, start: int, stop: int) -> "Lists":
+        """Lists `start` to `stop`, with views of their ids."""
+        offsets = self.offsets[min(start, len(self.offsets) - 1) : stop + 1]
+        return Lists(offsets - offsets[0], {name: ids[offsets[0] : offsets[-1]] for name, ids in self.values.items()})
+
 
 @dataclass(frozen=True)
 class Samples:
@@ -74,6 +79,20 @@ class Samples:
             self.weight[index],
             self.group[index],
             pointers={name: values[index] for name, values in self.pointers.items()},
+        )
+
+    def between(self, start: int, stop: int) -> "Samples":
+        """Samples `start` to `stop`, as views. Each must have histories of its own."""
+        assert self.owner is None
+        return Samples(
+            {name: ids[start:stop] for name, ids in self.ids.items()},
+            {name: bag.between(start, stop) for name, bag in self.bags.items()},
+            {name: history.between(start, stop) for name, history in self.histories.items()},
+            self.numbers[start:stop],
+            self.label[start:stop],
+            self.weight[start:stop],
+            self.group[start:stop],
+            pointers={name: values[start:stop] for name, values in self.pointers.items()},
         )
 
     def unshared(self) -> "Samples":

@@ -7,6 +7,8 @@ import numpy as np
 
 from dinrec.inputs.samples import Array, Samples
 
+CHUNK_ROWS = 65_536
+
 
 class Split(ABC):
     digest: str
@@ -35,9 +37,13 @@ class Split(ABC):
     def events(self, history: str) -> dict[str, Array]:
         """The fields that an event has whatever the candidate."""
 
-    def in_order(self, draw: int = 0, rows: int = 65_536) -> Iterator[Samples]:
+    def in_order(self, draw: int = 0, rows: int = CHUNK_ROWS) -> Iterator[Samples]:
         for start in range(0, len(self), rows):
             yield self.take(np.arange(start, min(start + rows, len(self))), draw)
+
+    def read_only(self, draw: int = 0) -> Iterator[Samples]:
+        """Like `in_order`, for a caller that changes nothing, and so can be given views of the files."""
+        return self.in_order(draw)
 
     def release(self) -> None:  # noqa: B027
         """Let go of the mapped pages that `take` keeps."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from dinrec.inputs.mapped import Arrays, ArraysWriter
 from dinrec.inputs.samples import Array, Lists, Samples, ranges
-from dinrec.inputs.split import Split
+from dinrec.inputs.split import CHUNK_ROWS, Split
 
 _PER_SAMPLE = ("numbers", "label", "weight", "group")
 _SHUFFLE_BYTES = 16 << 20
@@ -34,6 +34,11 @@ class Store(Split):
         samples = self.samples.take(rows)
         self._arrays.release()
         return samples
+
+    def read_only(self, draw: int = 0) -> Iterator[Samples]:
+        for start in range(0, len(self), CHUNK_ROWS):
+            yield self.samples.between(start, start + CHUNK_ROWS)
+            self._arrays.release()
 
     def weights(self, rows: Array) -> Array:
         return self.samples.weight[rows]

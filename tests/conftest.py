@@ -1,10 +1,10 @@
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
 
 if not torch.cuda.is_available():  # before anything imports Triton, as torch's CUDA build soon does
     os.environ["TRITON_INTERPRET"] = "1"
@@ -12,8 +12,11 @@ if not torch.cuda.is_available():  # before anything imports Triton, as torch's 
 from dinrec.trainer.ranks import joined
 from jobs import write_job
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
-settings.load_profile("seeded")
+with suppress(ImportError):  # `make gpu-test` needs pytest alone
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+    settings.load_profile("seeded")
 
 # Tests run side by side, and several start ranks of their own.
 os.environ["OMP_NUM_THREADS"] = "1"

@@ -46,6 +46,7 @@ head_layers = [12, 6]
 epochs = 2
 batch_size = 50
 bf16 = false
+strict = true
 """
 
 

@@ -13,19 +13,29 @@ import torch.multiprocessing
 from dinrec.trainer.ranks import connect
 
 multiprocessing.set_forkserver_preload(["dinrec.trainer.loop", "pytest"])
-START = "spawn" if torch.cuda.is_available() else "forkserver"
+GPUS = torch.cuda.device_count()
+GPU = GPUS > 0
+START = "spawn" if GPU else "forkserver"
 
 
-def on_ranks(count, function, *arguments):
+def on_ranks(count, function, *arguments, nodes=False):
     """Each rank's result of `function(*arguments)`."""
     with tempfile.TemporaryDirectory() as folder:
-        task = (count, folder, dict(os.environ), function, arguments)
+        task = (count, nodes, folder, dict(os.environ), function, arguments)
         torch.multiprocessing.start_processes(_rank, task, count, start_method=START)
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(count)]
 
 
-def _rank(rank, count, folder, environment, function, arguments):
+def on_nodes(count, function, *arguments):
+    """Likewise, and over NCCL if there is a GPU. NCCL lets ranks share one only if they seem to be on several hosts."""
+    return on_ranks(count, function, *arguments, nodes=0 < GPUS < count)
+
+
+def _rank(rank, count, nodes, folder, environment, function, arguments):
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(count))
+    if nodes:
+        os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", NCCL_HOSTID=f"node{rank}")
+        os.environ.update(NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     torch.set_num_threads(1)
     connect(dist.FileStore(f"{folder}/store", count), rank, count)
     Path(folder, str(rank)).write_bytes(pickle.dumps(function(*arguments)))

@@ -3,11 +3,10 @@
 import os
 import sys
 from pathlib import Path
+from random import Random
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from dinrec.models import ActivationUnit, Segments
@@ -33,7 +32,7 @@ every_trial = pytest.mark.parametrize("case", TRIALS, ids=lambda case: f"{case[0
 
 @pytest.fixture(autouse=True)
 def _no_verdicts(monkeypatch):
-    monkeypatch.setattr(dispatch, "_verdicts", {})
+    monkeypatch.setattr(dispatch, "_trials", [dispatch.Trials()])
 
 
 @every_trial
@@ -73,9 +72,11 @@ def new_unit(kind, device):
 
 @pytest.mark.parametrize("kind", DEVICES)
 @pytest.mark.parametrize("unit", ["concat", "outer"])
-@settings(max_examples=8)
-@given(lengths=st.lists(st.sampled_from([0, 0, 5, 9, 70]), min_size=1, max_size=5), filler=st.integers(0, 3))
-def test_attention_matches_its_body_on_any_lengths(kind, unit, lengths, filler):
+@pytest.mark.parametrize("seed", range(8))
+def test_attention_matches_its_body_on_any_lengths(kind, unit, seed):
+    """Seed 0 has no events and no filler."""
+    random = Random(seed)
+    lengths, filler = random.choices([0, 0, 5, 9, 70] if seed else [0], k=random.randint(1, 5)), seed % 4
     results = []
     for body in ("body", kind):
         with using(body):
@@ -96,4 +97,4 @@ def test_triton_kernels_compile_for_hopper():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = command(sys.executable, Path(__file__).with_name("compile_kernels.py"), env=environment)
     assert done.returncode == 0, done.stderr
-    assert len(done.stdout.splitlines()) >= 11
+    assert len(done.stdout.splitlines()) >= 17

@@ -1,23 +1,15 @@
-"""The tower's part of a step as one CUDA graph, so that the host launches it once instead of hundreds of times.
+"""A step as one CUDA graph, so that the host launches it once instead of hundreds of times."""
 
-Lookups stay outside: FBGEMM reads its learning rate and Adam's step on the host, and a graph would freeze them.
-Filler is added after the lookup, so it touches no row of any table.
-"""
-
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-log = logging.getLogger("dinrec")
+from dinrec.trainer.shortcuts import Shortcut
 
 Work = Callable[[], list[Tensor]]
-Recorder = Callable[[Work], tuple[list[Tensor], Work]]
-"""Does the work once, and returns its results with a call that does it again."""
 
 _HEADROOM = 17 / 16
 _QUANTUM = 256
@@ -28,84 +20,97 @@ class Captured:
 
     There is one graph. A batch that outgrows it gets a new one that is a sixteenth larger than needed, so
     an epoch makes few captures: n of them take a batch 1.06^n times as large as the first.
+    Where the shortcut is not open, `update` runs on the same buffers, kernel by kernel.
     """
 
-    def __init__(self, update: Callable[..., Tensor], record: Recorder) -> None:
-        self._update, self._record = update, record
-        self._room: list[int] = []
+    def __init__(self, update: Callable[..., Tensor], shortcut: Shortcut) -> None:
+        self._update, self._shortcut = update, shortcut
+        self._rooms: list[int] = []
         self._buffers: list[Any] = []
         self._replay: Work | None = None
         self.captures = 0
 
-    def __call__(self, arguments: tuple[Any, ...], growing: Sequence[Sequence[Any]], most: Sequence[int]) -> Tensor:
-        """`growing` has groups of arguments whose rows vary, and `most` each group's largest count on any rank.
+    def __call__(self, arguments: tuple[Any, ...], growing: Sequence[tuple[Tensor, int]]) -> Tensor:
+        """`growing` has the arguments whose rows vary, each with its largest number of rows on any rank.
 
-        NCCL requires all ranks to capture at the same steps, which is why they go by the same counts.
+        NCCL requires all ranks to capture at the same steps, which is why they go by the same numbers.
         """
         leaves, structure = tree_flatten(arguments)
-        if not self._room or any(rows > room for rows, room in zip(most, self._room, strict=True)):
-            self._allocate(leaves, growing, most)
-        pairs = [(leaf, buffer) for leaf, buffer in zip(leaves, self._buffers, strict=True) if leaf is not None]
-        with torch.no_grad():
-            for leaf, buffer in pairs:
-                buffer[: len(leaf)] = leaf
-                if len(leaf) < len(buffer):
-                    buffer[len(leaf) :] = 0
-        trained = [buffer for leaf, buffer in pairs if leaf.requires_grad]
-
-        def work() -> list[Tensor]:
-            for buffer in trained:
-                buffer.grad = None
-            return [self._update(*tree_unflatten(self._buffers, structure)), *(buffer.grad for buffer in trained)]
-
+        if not self._buffers or any(rows > room for (_, rows), room in zip(growing, self._rooms, strict=True)):
+            self._allocate(leaves, growing)
+        pairs = [pair for pair in zip(leaves, self._buffers, strict=True) if isinstance(pair[0], Tensor)]
+        _fill(pairs)
+        trained = [(leaf, buffer) for leaf, buffer in pairs if leaf.requires_grad]
         if self._replay is None:
+            work = self._work(tree_unflatten(self._buffers, structure), [buffer for _, buffer in trained])
             (loss, *gradients), self._replay = self._record(work)
             self.captures += 1
         else:
             loss, *gradients = self._replay()
-        sources = [leaf for leaf, _ in pairs if leaf.requires_grad]
         # The base model, for one, takes no gradient to a history's candidate.
-        used = [(leaf, g[: len(leaf)]) for leaf, g in zip(sources, gradients, strict=True) if g is not None]
-        torch.autograd.backward(*zip(*used, strict=True))
+        used = [(leaf, g[: len(leaf)]) for (leaf, _), g in zip(trained, gradients, strict=True) if g is not None]
+        if used:
+            torch.autograd.backward(*zip(*used, strict=True))
         return loss.clone()
 
-    def _allocate(self, leaves: list[Any], growing: Sequence[Sequence[Any]], most: Sequence[int]) -> None:
-        wanted = [(int(rows * _HEADROOM) // _QUANTUM + 1) * _QUANTUM for rows in most]
-        self._room = [max(pair) for pair in zip(wanted, self._room or wanted, strict=True)]
-        rooms = {id(tensor): room for group, room in zip(growing, self._room, strict=True) for tensor in group}
+    def release(self) -> None:
+        """NCCL can't end a process group while a graph with its collectives is alive."""
         self._replay, self._buffers = None, []
-        for leaf in leaves:
-            buffer = None
-            if leaf is not None:
-                buffer = leaf.new_empty(
-                    rooms.get(id(leaf), len(leaf)), *leaf.shape[1:], requires_grad=leaf.requires_grad
-                )
-                if id(leaf) in rooms:
-                    torch._dynamo.maybe_mark_dynamic(buffer, 0)  # one compilation serves every size
-            self._buffers.append(buffer)
+
+    def _allocate(self, leaves: list[Any], growing: Sequence[tuple[Tensor, int]]) -> None:
+        self.release()
+        wanted = [(int(rows * _HEADROOM) // _QUANTUM + 1) * _QUANTUM for _, rows in growing]
+        self._rooms = [max(pair) for pair in zip(wanted, self._rooms or wanted, strict=True)]
+        rooms = {id(tensor): room for (tensor, _), room in zip(growing, self._rooms, strict=True)}
+        self._buffers = [
+            leaf.new_empty(rooms.get(id(leaf), len(leaf)), *leaf.shape[1:], requires_grad=leaf.requires_grad)
+            if isinstance(leaf, Tensor)
+            else leaf
+            for leaf in leaves
+        ]
+
+    def _work(self, arguments: Sequence[Any], trained: list[Any]) -> Work:
+        def work() -> list[Tensor]:
+            for buffer in trained:
+                buffer.grad = None
+            return [self._update(*arguments), *(buffer.grad for buffer in trained)]
+
+        return work
+
+    def _record(self, work: Work) -> tuple[list[Tensor], Work]:
+        """Do the work once, and return its results with a call that does it again.
+
+        The first run is a real step, and also the warm-up that capturing needs. The capture itself runs nothing.
+        """
+        if not self._shortcut.open:
+            return work(), work
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        results: list[Tensor] = []
+
+        def capture() -> None:
+            # After a failure, `graph` would leave the side stream current. A checkpoint's thread may go on meanwhile.
+            with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                results.extend(work())
+
+        def replay() -> list[Tensor]:
+            graph.replay()
+            return results
+
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            first = work()
+        torch.cuda.synchronize()
+        self._shortcut.used = self._shortcut.attempt("Capturing the step in a CUDA graph", capture)
+        return first, replay if self._shortcut.used else work
 
 
-def record_cuda_graph(work: Work) -> tuple[list[Tensor], Work]:
-    """The first run is a real step, and also the warm-up that capturing needs. The capture itself runs nothing."""
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        first = work()
-    torch.cuda.synchronize()
-    failures = torch.zeros((), device="cuda")
-    try:
-        # The loader's threads go on copying batches meanwhile.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            results = work()
-    except RuntimeError as error:
-        log.warning("The step can't be captured in a CUDA graph, so it runs kernel by kernel: %s", error)
-        failures += 1
-    dist.all_reduce(failures)  # NCCL can't pair one rank's captured collective with another's plain one
-    if failures:
-        return first, work
-
-    def replay() -> list[Tensor]:
-        graph.replay()
-        return results
-
-    return first, replay
+@torch.no_grad()
+def _fill(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    """Copy each tensor to the start of its buffer, and clear the rest."""
+    for tensor, buffer in pairs:
+        rows = tensor.shape[0]
+        if rows == buffer.shape[0]:
+            buffer.copy_(tensor)
+        else:
+            buffer[:rows].copy_(tensor)
+            buffer[rows:].zero_()

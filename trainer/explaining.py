@@ -14,6 +14,7 @@ from dinrec.inputs.scores import probability
 from dinrec.models.din import DIN
 from dinrec.models.dpn import DPN
 from dinrec.models.ops.dispatch import using
+from dinrec.trainer.feeding import upload
 from dinrec.trainer.finished import opened
 from dinrec.trainer.run import Run
 from dinrec.trainer.scoring import Scorer
@@ -35,7 +36,7 @@ def explain_sample(scorer: Scorer, sample: Samples, raw: dict[str, Any]) -> dict
     if not isinstance(tower, DIN):
         raise UserError(f"the {model.job.model.name} model has no DIN attention to explain; train `din` or `dpn`")
     with using("body"):
-        inputs = model.send(model.load(sample, 1))()
+        inputs = model.send(upload(model.pack(sample, 1), model.device))()
         result = {"score": float(probability(tower(inputs).cpu().numpy())[0]), "candidate": raw["candidate"]}
         result["histories"] = {}
         for (name, history), interest in zip(inputs.histories.items(), tower.interests, strict=True):

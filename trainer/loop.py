@@ -59,6 +59,8 @@ def train(job: Job, out: str | PathLike[str]) -> dict[str, Any]:
             held.enter_context(run.claim(job, data))
             training.monitor = held.enter_context(Monitor(run.folder / "tensorboard"))
         held.callback(training.checkpoints.wait)
+        for stepper in training.steppers:
+            held.callback(stepper.close)
         training.start()
         # Until here a signal ends the process at once, since there was nothing to save.
         training.signals = held.enter_context(noting_signals())
@@ -86,6 +88,7 @@ class Training:
         resumed_from = self.progress.steps["train"]
         for stepper in self.steppers:
             self._train(stepper)
+            stepper.close()
         self._wait_for_checkpoint("train")
         steps, seconds = self.progress.steps, self.progress.seconds
         best = steps["train"]
@@ -112,6 +115,7 @@ class Training:
                 "pretrain_steps": steps["pretrain"],
                 "pretrain_seconds": seconds["pretrain"],
             },
+            "path": self.steppers[-1].path(),
             "tables": self.model.tables.plan.placements(),
             "validations": [{"step": v.step, **v.metrics} for v in self.progress.validations],
         }
@@ -234,6 +238,7 @@ class Training:
             self.progress.steps[stage] = step
             self.progress.seconds[stage] += now - began
             if self.monitor:
+                self.monitor.path(stage, stepper.path())
                 samples = self.loader.samples_before(step) - self.loader.samples_before(before)
                 self.monitor.steps(stage, step, stepper.stop, float(recent.mean()), samples / (now - began))
             must_save = bool(self.signals) or self.checkpoints.idle_seconds() >= self.config.checkpoint_seconds

@@ -6,29 +6,33 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
+from dinrec.embeddings.lookup import Packed
 from dinrec.embeddings.plan import Table
-from dinrec.embeddings.request import Request, upload
 from dinrec.embeddings.tables import Tables
+from dinrec.embeddings.trial import try_direct
 from dinrec.inputs.encoding import Encoding
 from dinrec.inputs.samples import Array, Lists, Samples, offsets_of, ranges
 from dinrec.models.dice import share_statistics
 from dinrec.models.inputs import History, Inputs
+from dinrec.trainer import speed
 from dinrec.trainer.job import Job
+from dinrec.trainer.shortcuts import Shortcut
 from dinrec.trainer.tower import new_tower
 
 
 class Batch(NamedTuple):
-    """One rank's samples, on the device."""
+    """One rank's samples, and then filler up to the stride. So the tower sees as many on every rank, and never none."""
 
-    request: Request
-    refiner_request: Request | None
-    numbers: Tensor
-    real: Tensor
-    offsets: dict[str, Tensor]
+    request: Any
+    refiner_request: Any | None
+    numbers: Packed
+    real: Packed
+    offsets: dict[str, Packed]
     """[B + 1] for each history."""
-    shared: dict[str, Tensor]
+    shared: dict[str, Packed]
     """[P] the looked-up event at each position, for histories that several candidates point at."""
 
 
@@ -39,9 +43,19 @@ class Model:
         self.job, self.device, self.tower = job, device, new_tower(job).to(device)
         counts = {name: vocabulary.counts for name, vocabulary in encoding.vocabularies.items()}
         described = describe_tables(job, counts, {name: h.max_length / 2 for name, h in job.all_histories.items()})
+        why_not = speed.why_not_direct(job, device, sum(map(len, counts.values())))
+        self.direct = Shortcut("direct_tables", job.train.strict, why_not)
+
+        def trial() -> None:
+            for _, dim in described.values():
+                try_direct(dim, job.embeddings.optimizer, device)
+
         with torch.random.fork_rng(devices=[]):  # TorchRec draws weights, which are replaced later
+            if self.direct.open:
+                self.direct.attempt("The trial of the tables' Triton kernels", trial)
             self.all_tables = {
-                kind: Tables(group, dim, job.embeddings, device) for kind, (group, dim) in described.items()
+                kind: Tables(group, dim, job.embeddings, device, self.direct.used)
+                for kind, (group, dim) in described.items()
             }
         self.tables, self.refiner_tables = self.all_tables["tables"], self.all_tables.get("refiner_tables")
         assert dist.group.WORLD is not None
@@ -51,32 +65,36 @@ class Model:
         """Everything that scoring needs, sharing the live memory."""
         return {"tower": self.tower.state_dict()} | {name: t.weights() for name, t in self.all_tables.items()}
 
-    def load(self, samples: Samples, stride: int, *, training: bool = False) -> Batch:
-        """Pack and upload the samples; safe in any thread. `stride` is the most samples that any rank has."""
+    def pack(self, samples: Samples, stride: int, *, training: bool = False) -> Batch:
+        """With NumPy alone, so in any thread or process. `stride` is at least the most samples that any rank has."""
+        if self.direct.used:  # reading a row again costs no more than copying its vector
+            samples = samples.unshared()
         offsets, shared = {}, {}
         for name, history in samples.histories.items():
             lengths = history.lengths
             if samples.owner is not None:
                 lengths = lengths[samples.owner]
-                shared[name] = upload(ranges(history.offsets[samples.owner], lengths), self.device)
-            offsets[name] = upload(offsets_of(lengths), self.device)
+                shared[name] = ranges(history.offsets[samples.owner], lengths)
+            offsets[name] = offsets_of(padded(lengths, stride))
+        groups = [samples.ids, *(history.values for history in samples.histories.values())]
         return Batch(
-            self.tables.request([samples.ids, *(h.values for h in samples.histories.values())], samples.bags, stride),
+            self.tables.lookup.request(groups, samples.bags, stride),
             self.refiner_request(samples.histories[self.job.pattern_history]) if self.refiner_tables else None,
-            upload(np.ascontiguousarray(samples.numbers), self.device),
-            upload(samples.weight > 0 if training else np.ones(len(samples), bool), self.device),
+            padded(samples.numbers, stride),
+            padded(samples.weight > 0 if training else np.ones(len(samples), bool), stride),
             offsets,
             shared,
         )
 
     def send(self, batch: Batch) -> Callable[[], Inputs]:
-        """Start the exchange of ids. The call returned looks them up and lays the vectors out for the tower."""
-        lookup = self.tables.send(batch.request)
+        """Start the exchange of an uploaded batch's ids. The call returned looks them up and lays them out."""
+        lookup = self.tables.lookup.send(batch.request)
         refiner_lookup = batch.refiner_request and self.send_to_refiner(batch.refiner_request)
 
         def receive() -> Inputs:
-            job, count = self.job, len(batch.numbers)
+            job = self.job
             (singles, *all_events), bags = lookup()
+            singles = fitted(singles, len(batch.real))
             single, histories = dict(zip(job.named("id"), singles.split(job.model.dim, 1), strict=True)), {}
             for name, *events in zip(job.all_histories, all_events, strict=True):
                 if refiner_lookup and name == job.pattern_history:
@@ -86,20 +104,32 @@ class Model:
                     events = [e.index_select(0, batch.shared[name]) for e in events]
                 candidate = torch.cat([single[field] for field in job.fields(name)], 1)
                 histories[name] = History(events[0], batch.offsets[name], candidate, *events[1:])
-            features = torch.cat([singles, *(bag[:count] for bag in bags), batch.numbers], 1)
-            return Inputs(features, histories, batch.real)
+            return Inputs(torch.cat([singles, *bags, batch.numbers], 1), histories, batch.real)
 
         return receive
 
-    def refiner_request(self, events: Lists) -> Request:
+    def refiner_request(self, events: Lists) -> Any:
         assert self.refiner_tables
-        return self.refiner_tables.request([{name: events.values[name] for name in self.job.refiner_fields}], {}, 0)
+        fields = {name: events.values[name] for name in self.job.refiner_fields}
+        return self.refiner_tables.lookup.request([fields], {}, 0)
 
-    def send_to_refiner(self, request: Request) -> Callable[[], Tensor]:
+    def send_to_refiner(self, request: Any) -> Callable[[], Tensor]:
         """Like `send`, for the [P, R] events that the refinement network sees."""
         assert self.refiner_tables
-        lookup = self.refiner_tables.send(request)
+        lookup = self.refiner_tables.lookup.send(request)
         return lambda: lookup().groups[0]
+
+
+def padded(array: Array, rows: int) -> Array:
+    """A copy, with zeros below it."""
+    result = np.zeros((rows, *array.shape[1:]), array.dtype)
+    result[: len(array)] = array
+    return result
+
+
+def fitted(vectors: Tensor, rows: int) -> Tensor:
+    """With filler added or cut off, to make this many rows."""
+    return vectors if len(vectors) == rows else F.pad(vectors, (0, 0, 0, rows - len(vectors)))
 
 
 def describe_tables(

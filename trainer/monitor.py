@@ -3,15 +3,17 @@
 import logging
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from torch.utils.tensorboard import SummaryWriter
 
 from dinrec.trainer.metrics import Metrics
+from dinrec.trainer.shortcuts import in_words
 from dinrec.trainer.storage import copy_folder, is_local
 
 log = logging.getLogger("dinrec")
@@ -36,7 +38,7 @@ class Monitor:
             disable=not console.is_terminal,
         )
         self._task = self._bar.add_task("", figures="")
-        self._last_line = time.monotonic()
+        self._last_line, self._last_path = time.monotonic(), ""
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -61,6 +63,13 @@ class Monitor:
         if self._bar.disable and (step == steps or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES):
             log.info("%s step %d/%d: %s", stage, step, steps, figures)
             self._last_line = time.monotonic()
+
+    def path(self, stage: str, path: Mapping[str, Any]) -> None:
+        """One line after a stage's first steps, and another if it ever changes."""
+        line = f"{stage} path: {in_words(path)}"
+        if line != self._last_path:
+            log.info("%s", line)
+            self._last_path = line
 
     def metrics(self, split: str, step: int, metrics: Metrics) -> None:
         known = {name: value for name, value in metrics.items() if value is not None}

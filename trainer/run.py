@@ -28,6 +28,7 @@ _MAY_CHANGE = _PLACES | {
         "checkpoint_seconds",
         "compile",
         "cuda_graph",
+        "strict",
         "timeout",
         "warm_start",
     },

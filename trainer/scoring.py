@@ -1,21 +1,25 @@
 """Scoring and measuring rows with a sharded model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from dinrec.inputs.encoding import Encoding
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.prefetch import ahead
 from dinrec.inputs.samples import Array, Samples
+from dinrec.models.ops.dispatch import using
+from dinrec.trainer.feeding import upload
 from dinrec.trainer.metrics import Metrics, measure
 from dinrec.trainer.model import Batch, Model
 from dinrec.trainer.ranks import Ranks
-from dinrec.trainer.speed import kernels
+from dinrec.trainer.shortcuts import Kernels
 
 # Per rank: small enough for a CPU's cache, and large enough to fill a GPU.
-_EVENTS_PER_BATCH = {"cpu": 32_768, "cuda": 1_048_576}
+_EVENTS_PER_BATCH = {"cpu": 32_768, "cuda": 1_200_000}
 _EVENTS_THAT_REPAY_COMPILING = 200_000
 """In one chunk: a file that fills its chunks is likely to have many."""
 
@@ -25,40 +29,65 @@ class Scorer:
 
     def __init__(self, model: Model, encoding: Encoding, ranks: Ranks) -> None:
         self.model, self.encoding, self.ranks = model, encoding, ranks
+        self._kernels = Kernels(ranks.device, model.job.train.strict, None)
 
     def logits(self, chunk: Samples) -> Array:
-        def load(rows: Array) -> tuple[Batch, int]:
-            mine = chunk.take(rows[share.of(len(rows))]).sharing_histories()
-            return self.model.load(mine, share.most(len(rows))), len(rows)
-
-        share, tower = self.ranks.share, self.model.tower
-        events = len(chunk) + sum(int(history.offsets[-1]) for history in chunk.histories.values())
-        batches = -(-events // (_EVENTS_PER_BATCH[self.ranks.device.type] * share.ranks))
-        logits, training = [], tower.training
-        tower.eval()
-        with torch.no_grad(), kernels(self.ranks.device, compiled=events >= _EVENTS_THAT_REPAY_COMPILING):
-            for batch, rows in ahead(load, np.array_split(np.arange(len(chunk)), max(1, min(batches, len(chunk))))):
-                logits.append(self.ranks.join_shares(tower(self.model.send(batch)()), rows))
-        tower.train(training)
-        joined_logits = torch.cat(logits).numpy()
-        if not np.isfinite(joined_logits).all():
-            raise FloatingPointError("a score is not finite")
-        return joined_logits
+        return self._joined([(logits, len(rows)) for rows, logits in self._scored([chunk.unshared()])])
 
     def measure(self, chunks: Iterable[Samples]) -> Metrics:
-        columns, unseen = [], np.zeros(2, np.int64)
-        for chunk in chunks:
-            logits = self.logits(chunk := chunk.unshared())
+        shares, columns, unseen = [], [], np.zeros(2, np.int64)
+        for rows, logits in self._scored(chunk.unshared() for chunk in chunks):
+            shares.append((logits, len(rows)))
             if self.ranks.leads:
-                columns.append((logits, chunk.label, chunk.weight, chunk.group))
-                unseen += np.array([(0, 0), *self.encoding.unseen(chunk).values()]).sum(0)
+                columns.append((rows.label, rows.weight, rows.group))
+                unseen += np.array([(0, 0), *self.encoding.unseen(rows).values()]).sum(0)
+        logit = self._joined(shares)
 
         def on_leader() -> Metrics:
-            if not any(weight.any() for _, _, weight, _ in columns):
+            if not any(weight.any() for _, weight, _ in columns):
                 raise UserError("there are no rows to evaluate, or only rows of weight 0")
-            logit, label, weight, group = map(np.concatenate, zip(*columns, strict=True))
+            label, weight, group = map(np.concatenate, zip(*columns, strict=True))
             data = self.model.job.data
-            metrics = measure(logit, label, weight, None if data and not data.group else group)
+            metrics = measure(logit, label, weight, None if data and not data.group else group, self.ranks.device)
             return metrics | {"unseen_share": float(unseen[0] / max(unseen[1], 1))}
 
         return self.ranks.from_leader(on_leader)
+
+    def _scored(self, chunks: Iterable[Samples]) -> Iterator[tuple[Samples, Tensor]]:
+        """Each batch's rows, with the logits of this rank's share. Nothing here waits for the device."""
+        tower = self.model.tower
+        training = tower.training
+        tower.eval()
+        try:
+            for rows, batch, large in ahead(self._load, self._batches(chunks)):
+                kernels = self._kernels.in_use() if large or self.ranks.device.type == "cuda" else using("body")
+                with torch.no_grad(), kernels:
+                    logits = tower(self.model.send(batch)())
+                yield rows, logits
+        finally:
+            tower.train(training)
+
+    def _batches(self, chunks: Iterable[Samples]) -> Iterator[tuple[Samples, bool]]:
+        """Each batch's rows, and whether they come from a large chunk."""
+        for chunk in filter(len, chunks):
+            events = len(chunk) + sum(int(history.offsets[-1]) for history in chunk.histories.values())
+            count = min(len(chunk), -(-events // (_EVENTS_PER_BATCH[self.ranks.device.type] * self.ranks.size)))
+            for start, stop in pairwise(len(chunk) * number // count for number in range(count + 1)):
+                yield chunk.between(start, stop), events >= _EVENTS_THAT_REPAY_COMPILING
+
+    def _load(self, batch: tuple[Samples, bool]) -> tuple[Samples, Batch, bool]:
+        rows, large = batch
+        share = self.ranks.share.of(len(rows))
+        mine = rows.between(share.start, share.stop)
+        if not self.model.direct.used:
+            mine = mine.sharing_histories()
+        packed = self.model.pack(mine, self.ranks.share.most(len(rows)))
+        return rows, upload(packed, self.ranks.device), large
+
+    def _joined(self, shares: list[tuple[Tensor, int]]) -> Array:
+        """Of all ranks, on the host."""
+        joined = [self.ranks.join_shares(logits, rows) for logits, rows in shares]
+        logits = torch.cat([torch.empty(0), *joined]).numpy()
+        if not np.isfinite(logits).all():
+            raise FloatingPointError("a score is not finite")
+        return logits

@@ -1,56 +1,59 @@
 """Choices that change a job's speed, and its results by no more than rounding.
 
-They follow from the job and never from a timing, so that a rerun makes the same.
+They follow from the job and never from a timing, so that a rerun makes the same. Each `why_not` function gives
+the reason against a shortcut, or None if the job should try it.
 """
 
 import ctypes
-import logging
-import os
-import shutil
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from dinrec.models.ops.dispatch import using
-from dinrec.trainer.capture import Recorder, record_cuda_graph
-from dinrec.trainer.stages import Stage
-
-log = logging.getLogger("dinrec")
+from dinrec.trainer.job import Job
 
 # Events on a rank. Numba takes seconds, once per machine, and torch.compile about a minute.
 _EVENTS_THAT_REPAY = {"cpu": 1_500_000, "cuda": 1_000_000_000}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-def worth_compiling(stage: Stage, steps: int) -> bool:
-    config = stage.model.job.train
-    events = steps * config.batch_size * stage.events_per_sample / stage.loader.share.ranks
-    return events >= _EVENTS_THAT_REPAY[stage.model.device.type] if config.compile is None else config.compile
+def why_not_kernels(job: Job, device: torch.device, events: float) -> str | None:
+    """On a CPU, to compile means to use the Numba kernels."""
+    return _why_not_repaid(job, device, events) if device.type == "cpu" else None
 
 
-def kernels(device: torch.device, compiled: bool) -> AbstractContextManager[None]:
-    """The context for a forward pass. On a CPU, to compile means to use the Numba kernels."""
-    return nullcontext() if compiled or device.type == "cuda" else using("body")
+def why_not_compiled(job: Job, device: torch.device, events: float) -> str | None:
+    return (
+        "torch.compile makes the tower slower on CPUs" if device.type == "cpu" else _why_not_repaid(job, device, events)
+    )
 
 
-def compile_tower(loss: Callable[..., Tensor], device: torch.device) -> Callable[..., Tensor]:
-    """On a GPU, fuse what lies between the Triton kernels. On a CPU, torch.compile makes the tower slower."""
+def why_not_captured(job: Job, device: torch.device) -> str | None:
     if device.type == "cpu":
-        return loss
-    if not shutil.which(os.environ.get("CXX", "g++")):
-        log.info("There is no C++ compiler, so the tower runs uncompiled.")
-        return loss
-    return torch._dynamo.config.patch(suppress_errors=True)(torch.compile(loss))
+        return "it needs a GPU"
+    if not job.train.cuda_graph:
+        return "train.cuda_graph is false"
+    if dist.get_world_size() > 1 and "nccl" not in dist.get_backend():
+        return "the ranks talk over gloo, whose collectives run on the host"
+    return None
 
 
-def recorder(stage: Stage) -> Recorder | None:
-    """How to capture the stage's steps, if they can be: gloo's collectives run on the host, and can't."""
-    on_device = stage.model.device.type == "cuda" and "nccl" in dist.get_backend()
-    return record_cuda_graph if on_device and stage.model.job.train.cuda_graph else None
+def why_not_direct(job: Job, device: torch.device, rows: int) -> str | None:
+    if device.type == "cpu":
+        return "it needs a GPU"
+    if dist.get_world_size() > 1:
+        return "the tables are spread over several ranks"
+    if job.embeddings.precision != "float32" or job.embeddings.memory != "device":
+        return "it needs float32 tables in the GPU's memory"
+    if rows >= 2**31:
+        return "the tables have 2^31 rows or more"
+    return None
+
+
+def _why_not_repaid(job: Job, device: torch.device, events: float) -> str | None:
+    if job.train.compile is not None:
+        return None if job.train.compile else "train.compile is false"
+    return None if events >= _EVENTS_THAT_REPAY[device.type] else "the job is too short to repay compiling"
 
 
 @cache

@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dinrec.embeddings.request import upload
+from dinrec.embeddings.lookup import Packed
 from dinrec.embeddings.tables import Tables
 from dinrec.inputs.loader import Loader
 from dinrec.models.dpn import DPN
 from dinrec.models.inputs import Inputs
-from dinrec.trainer.model import Model
+from dinrec.trainer.model import Batch, Model, fitted, padded
 
 _PRETRAINING_STEPS = 2000
 
@@ -22,11 +22,10 @@ _PRETRAINING_STEPS = 2000
 class Loaded(NamedTuple):
     """One rank's part of a step."""
 
-    send: Callable[[], Callable[[], Any]]
-    """Starts the exchange of ids, and returns the call that gives the loss its inputs."""
-    targets: tuple[Tensor, ...]
-    most: list[int] | None
-    """The most rows that any rank has in each `growing` group; None for an epoch's short last batch."""
+    batch: Any
+    targets: tuple[Packed, ...]
+    most: list[int]
+    """The most rows that any rank has in each `growing` group."""
 
 
 class Stage(ABC):
@@ -40,17 +39,27 @@ class Stage(ABC):
 
     def __init__(self, model: Model, loader: Loader) -> None:
         self.model, self.loader = model, loader
+        self.stride = loader.share.most(min(loader.batch_size, len(loader.data.splits["train"])))
+        """The samples in every step on every rank, filler included."""
 
     @abstractmethod
     def load(self, step: int) -> Loaded:
-        """Read and upload a batch; safe in any thread."""
+        """Read and pack a batch with NumPy alone, so in any thread or process."""
+
+    @abstractmethod
+    def requests(self, batch: Any) -> list[Any]:
+        """What the batch asks of the tables."""
+
+    @abstractmethod
+    def send(self, batch: Any) -> Callable[[], Any]:
+        """Start the exchange of an uploaded batch's ids. The call returned gives the loss its inputs."""
 
     @abstractmethod
     def loss(self, inputs: Any, *targets: Tensor) -> Tensor:
         """This rank's term of the global batch's mean loss."""
 
     @abstractmethod
-    def growing(self, inputs: Any, *targets: Tensor) -> list[list[Tensor | None]]:
+    def growing(self, inputs: Any) -> list[list[Tensor]]:
         """The groups of tensors whose number of rows varies between steps. Rows of zeros don't change the loss."""
 
 
@@ -69,10 +78,15 @@ class Clicks(Stage):
             model.tower.head.last.bias.fill_(split.log_odds() - self._offset)
 
     def load(self, step: int) -> Loaded:
-        samples, total, most = self.loader.batch(step)
-        batch = self.model.load(samples, self.loader.share.most(total), training=True)
-        targets = tuple(upload(array, self.model.device) for array in (samples.label, samples.weight))
-        return Loaded(lambda: self.model.send(batch), targets, most if total == self.loader.batch_size else None)
+        samples, _, most = self.loader.batch(step)
+        targets = padded(samples.label, self.stride), padded(samples.weight, self.stride)
+        return Loaded(self.model.pack(samples, self.stride, training=True), targets, most)
+
+    def requests(self, batch: Batch) -> list[Any]:
+        return [request for request in (batch.request, batch.refiner_request) if request]
+
+    def send(self, batch: Batch) -> Callable[[], Inputs]:
+        return self.model.send(batch)
 
     def loss(self, inputs: Inputs, *targets: Tensor) -> Tensor:
         label, weight = targets
@@ -80,8 +94,11 @@ class Clicks(Stage):
             self.model.tower(inputs) + self._offset, label, weight, reduction="sum"
         )
 
-    def growing(self, inputs: Inputs, *targets: Tensor) -> list[list[Tensor | None]]:
-        return [[history.events, history.refiner_events] for history in inputs.histories.values()]
+    def growing(self, inputs: Inputs) -> list[list[Tensor]]:
+        return [
+            [events for events in (history.events, history.refiner_events) if events is not None]
+            for history in inputs.histories.values()
+        ]
 
 
 class Pretraining(Stage):
@@ -104,20 +121,21 @@ class Pretraining(Stage):
 
     def load(self, step: int) -> Loaded:
         windows = self.loader.windows(step, self.model.job.pattern_history, self.options.window, self.options.keep)
-        request = self.model.refiner_request(windows.events)
-        weights = upload((windows.wanted / max(windows.total, 1)).astype("float32"), self.model.device)
+        weights = (windows.wanted / max(windows.total, 1)).astype("float32")
+        return Loaded(self.model.refiner_request(windows.events), (padded(weights, self.stride),), [])
 
-        def send() -> Callable[[], Tensor]:
-            receive = self.model.send_to_refiner(request)
-            return lambda: receive().unflatten(0, weights.shape)
+    def requests(self, batch: Any) -> list[Any]:
+        return [batch]
 
-        return Loaded(send, (weights,), [self.loader.share.most(windows.total)])
+    def send(self, batch: Any) -> Callable[[], Tensor]:
+        receive, window = self.model.send_to_refiner(batch), self.options.window
+        return lambda: fitted(receive(), self.stride * window).unflatten(0, (self.stride, window))
 
     def loss(self, inputs: Tensor, *targets: Tensor) -> Tensor:
         return self.refiner.loss(inputs, *targets).sum()
 
-    def growing(self, inputs: Tensor, *targets: Tensor) -> list[list[Tensor | None]]:
-        return [[inputs, *targets]]
+    def growing(self, inputs: Tensor) -> list[list[Tensor]]:
+        return []
 
 
 def stages_of(model: Model, loader: Loader) -> list[Stage]:

@@ -1,8 +1,8 @@
 """The training step: lookup, tower, loss, and the update of tower and tables."""
 
 import math
-from collections.abc import Callable, Generator, Iterator
-from functools import partial
+from collections import deque
+from collections.abc import Generator, Iterator
 from itertools import chain, pairwise
 from typing import Any
 
@@ -10,11 +10,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dinrec.inputs.prefetch import ahead
 from dinrec.trainer import speed
 from dinrec.trainer.capture import Captured
+from dinrec.trainer.compiling import Compiled
+from dinrec.trainer.feeding import Feeder
 from dinrec.trainer.job import TrainConfig
-from dinrec.trainer.stages import Stage
+from dinrec.trainer.shortcuts import Kernels, Shortcut, account
+from dinrec.trainer.stages import Loaded, Stage
+
+_STEPS_UNDER_WAY = 8
+"""The host runs at most this far ahead of a GPU, which bounds the batches in its memory."""
 
 
 def schedule(config: TrainConfig, step: int, stage: Stage) -> float:
@@ -41,10 +46,27 @@ class Stepper:
             self._adam.state[p] = {"step": torch.zeros((), device=self.device), **moments}
         self._other = [p.detach().clone() for p in self._parameters]
         """Between runs the tower holds the averaged weights, and this the trained ones. In a run they trade places."""
-        self._compiled = speed.worth_compiling(stage, self.stop)
-        self._loss = speed.compile_tower(stage.loss, self.device) if self._compiled else stage.loss
-        record = speed.recorder(stage)
-        self.captured = Captured(partial(self._update, self._loss), record) if record else None
+        events = self.stop * job.train.batch_size * stage.events_per_sample / self.ranks
+        strict = job.train.strict
+        self.kernels = Kernels(self.device, strict, speed.why_not_kernels(job, self.device, events))
+        self._compiling = Shortcut("compiled", strict, speed.why_not_compiled(job, self.device, events))
+        self._capturing = Shortcut("captured", strict, speed.why_not_captured(job, self.device))
+        self._loss = Compiled(stage.loss, self._compiling) if self._compiling.open else stage.loss
+        self._direct = stage.model.direct.used
+        # Buffers also give all ranks the same shapes, so that they compile the same graph.
+        self._buffered = self._capturing.open or self._compiling.open
+        self.captured = Captured(self._look_up_and_update if self._direct else self._update, self._capturing)
+        self.feeder = Feeder(stage.load, self.device, self.stop)
+        self._under_way: deque[torch.Event] = deque()
+
+    def path(self) -> dict[str, Any]:
+        """Which shortcuts the steps so far have taken, and why not the others."""
+        return account(self.kernels, self._compiling, self._capturing, self.stage.model.direct)
+
+    def close(self) -> None:
+        """End the loader's processes and free the CUDA graph."""
+        self.feeder.close()
+        self.captured.release()
 
     def state(self) -> dict[str, Any]:
         """Both optimizers' state, sharing the live memory."""
@@ -55,7 +77,7 @@ class Stepper:
     def run(self, start: int, stop: int) -> Generator[Tensor, None, None]:
         """Take these steps, and yield each one's global loss without waiting for the device.
 
-        Threads load the coming batches, and the next batch's ids travel while this one is computed.
+        The coming batches load meanwhile, and the next batch's ids travel while this one is computed.
         """
         self.stage.model.tower.train()
         self._trade_places()
@@ -72,31 +94,53 @@ class Stepper:
             other.copy_(held)
 
     def _steps(self, start: int, stop: int) -> Iterator[Tensor]:
-        sent = ((loaded, loaded.send()) for loaded in ahead(self.stage.load, range(start, stop)))
+        batches = self.feeder.batches(range(start, stop))
+        sent = ((loaded, None if self._direct else self.stage.send(loaded.batch)) for loaded in batches)
         for step, (current, _) in enumerate(pairwise(chain(sent, [None])), start):
             assert current
             loaded, receive = current
             factor = schedule(self.config, step, self.stage)
             self._lr.fill_(self.config.lr * factor)
             self.stage.tables.schedule(step, factor)
-            arguments = receive(), *loaded.targets
-            if loaded.most is None:
-                loss = self._update(self.stage.loss, *arguments)
-            elif self.captured:
-                loss = self.captured(arguments, self.stage.growing(*arguments), loaded.most)
-            else:
-                loss = self._update(self._loss, *arguments)
+            loss = self._step_from_vectors(receive(), loaded) if receive else self._step_from_rows(loaded)
             with torch.no_grad():  # Early weights are soon out of date, so the average starts short.
                 torch._foreach_lerp_(self._other, self._parameters, max(1 / self.config.averaging, 10 / (step + 10)))
+            self._keep_pace()
             yield loss
 
-    def _update(self, loss_of: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        """Update the tower, and backpropagate into the arguments, which updates the tables that they came from."""
+    def _step_from_vectors(self, inputs: Any, loaded: Loaded) -> Tensor:
+        """TorchRec's lookup waits for the host, so only what follows it can be captured."""
+        if not self._buffered:
+            return self._update(inputs, *loaded.targets)
+        groups = zip(self.stage.growing(inputs), loaded.most, strict=True)
+        return self.captured((inputs, *loaded.targets), [(tensor, most) for group, most in groups for tensor in group])
+
+    def _step_from_rows(self, loaded: Loaded) -> Tensor:
+        """With direct tables, the whole step can be."""
+        if not self._buffered:
+            return self._look_up_and_update(loaded.batch, *loaded.targets)
+        arrays = [array for request in self.stage.requests(loaded.batch) for array in request.arrays()]
+        return self.captured((loaded.batch, *loaded.targets), [(array, array.shape[0]) for array in arrays])
+
+    def _keep_pace(self) -> None:
+        if self.device.type == "cuda":
+            self._under_way.append(torch.cuda.current_stream(self.device).record_event())
+            if len(self._under_way) > _STEPS_UNDER_WAY:
+                self._under_way.popleft().synchronize()
+
+    def _look_up_and_update(self, batch: Any, *targets: Tensor) -> Tensor:
+        return self._update(self.stage.send(batch)(), *targets)
+
+    def _update(self, inputs: Any, *targets: Tensor) -> Tensor:
+        """Update the tower, and backpropagate into the inputs, which updates the tables that they came from."""
+        if self._compiling.open:
+            for tensor in chain(*self.stage.growing(inputs)):
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)  # one compilation serves every size
         bf16 = self.config.bf16 and self.device.type == "cuda"
         autocast = torch.autocast(self.device.type, torch.bfloat16, enabled=bf16, cache_enabled=False)
-        with autocast, speed.kernels(self.device, self._compiled):
+        with autocast, self.kernels.in_use():
             # TorchRec averages the tables' gradients over the ranks, so the tower's are averaged too.
-            loss = loss_of(*arguments) * self.ranks
+            loss = self._loss(inputs, *targets) * self.ranks
         self._adam.zero_grad()
         loss.backward()
         loss = loss.detach()

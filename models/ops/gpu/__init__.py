@@ -8,9 +8,6 @@ from dinrec.models.ops.gpu.dice import add_affine, dice_backward, dice_forward, 
 from dinrec.models.ops.gpu.pool import pool_backward, pool_forward, scale_backward, scale_forward, top
 from dinrec.models.ops.gpu.project import project_backward, project_forward
 
-WIDEST = 128
-"""Wider layers would not fit a program's registers."""
-
 __all__ = [
     "add_affine",
     "dice_backward",

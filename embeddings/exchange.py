@@ -1,0 +1,134 @@
+"""Lookups through TorchRec, which sends each id to the rank that owns it. FBGEMM updates the rows."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torchrec import KeyedJaggedTensor
+from torchrec.distributed import DistributedModelParallel
+
+from dinrec.embeddings.kernels import local_kernels, pool_single_ids
+from dinrec.embeddings.lookup import Fields, Packed, Vectors
+from dinrec.embeddings.mba import attach_mba
+from dinrec.embeddings.plan import Plan
+from dinrec.inputs.samples import Array, Lists, offsets_of
+
+_GPU_LISTS = 4096
+
+
+class Keyed(NamedTuple):
+    """The makings of a KeyedJaggedTensor."""
+
+    keys: list[str]
+    counts: list[int]
+    numbers: Packed
+    """The ids, the lengths and the offsets, end to end."""
+
+    @staticmethod
+    def of(lengths: dict[str, Array], values: list[Array]) -> "Keyed":
+        joined = np.concatenate(list(lengths.values()))
+        numbers = np.concatenate([*values, joined, offsets_of(joined)], dtype=np.int32, casting="same_kind")
+        return Keyed(list(lengths), [len(ids) for ids in values], numbers)
+
+    def jagged(self) -> KeyedJaggedTensor:
+        lists = (len(self.numbers) - sum(self.counts)) // 2
+        ids, lengths, offsets = self.numbers.long().split([sum(self.counts), lists, lists + 1])
+        return KeyedJaggedTensor(self.keys, ids, lengths=lengths, offsets=offsets, length_per_key=self.counts)
+
+
+class Request(NamedTuple):
+    sequences: Keyed
+    """One key per table, with all the ids that it is asked for."""
+    groups: list[tuple[list[str], int]]
+    """The keys and the length of each `Fields`."""
+    places: list[Packed] | None
+    """If duplicates were removed: for each `Fields`, where its ids are in `sequences`, row by row."""
+    bags: Keyed | None
+
+
+class Exchange:
+    """A `Lookup`. Gradients are averaged over the ranks, and all ranks must make the same calls in the same order."""
+
+    def __init__(self, sharded: DistributedModelParallel, plan: Plan, device: torch.device) -> None:
+        self._sharded, self._plan = sharded, plan
+        self._alone = dist.get_world_size() == 1
+        # For a GPU the host can't sort fast enough. There, TorchRec removes duplicates before the exchange.
+        self.deduplicates = device.type == "cpu"
+        self._sequence_kernels = list(local_kernels(sharded.module["sequence"]))
+        if device.type == "cpu":
+            for kernel in self._sequence_kernels:
+                pool_single_ids(kernel)
+
+    def regularise(self, strength: float) -> None:
+        attach_mba(self._sharded, self._plan.counts(), strength)
+
+    def schedule(self, step: int, lr: float) -> None:
+        for kernel in local_kernels(self._sharded):
+            kernel.emb_module.set_learning_rate(lr)
+            # Adam's bias correction counts forward passes, which would include those of evaluation.
+            kernel.emb_module.iter_cpu.fill_(step)
+
+    def request(self, groups: list[Fields], bags: dict[str, Lists], stride: int) -> Request:
+        keys = self._plan.keys
+        asked = {
+            feature: [group[feature] for group in groups if feature in group] for feature in keys if feature not in bags
+        }
+        values = {keys[feature]: np.concatenate(arrays) for feature, arrays in asked.items()}
+        places = None
+        if self.deduplicates:
+            found, first = {}, 0
+            for feature, arrays in asked.items():
+                values[keys[feature]], index = np.unique(values[keys[feature]], return_inverse=True)
+                found[feature] = iter(np.split(index + first, np.cumsum([len(ids) for ids in arrays])))
+                first += len(values[keys[feature]])
+            places = [np.column_stack([next(found[f]) for f in group]).ravel() for group in groups]
+        # Which sample an id belongs to is no concern of the lookup. Even lists suit the GPU kernels,
+        # which take a list per warp, and make ranks with few samples or none look like any other.
+        lists = 1 if self.deduplicates else _GPU_LISTS
+        lengths = {key: np.diff(np.arange(lists + 1) * len(ids) // lists) for key, ids in values.items()}
+        bag_lengths = {keys[name]: np.pad(bag.lengths, (0, stride - len(bag.lengths))) for name, bag in bags.items()}
+        return Request(
+            Keyed.of(lengths, list(values.values())),
+            [([keys[feature] for feature in group], len(next(iter(group.values())))) for group in groups],
+            places,
+            Keyed.of(bag_lengths, [bag.values[name] for name, bag in bags.items()]) if bags else None,
+        )
+
+    def send(self, request: Request) -> Callable[[], Vectors]:
+        ids = request.sequences.jagged()
+        # One rank has nothing to exchange, so it skips TorchRec's per-step Python.
+        sequences = None if self._alone else self._exchange("sequence", ids)
+        pooled = None if request.bags is None else self._exchange("pooled", request.bags.jagged())
+
+        def receive() -> Vectors:
+            if sequences is None:
+                (kernel,) = self._sequence_kernels
+                vectors = kernel(ids)
+            else:
+                found = sequences()
+                vectors = torch.cat([found[key].values() for key in request.sequences.keys])
+            sums = pooled().to_dict() if pooled else {}
+            return Vectors(_arranged(vectors, request), [sums[key] for key in self._plan.tables if key in sums])
+
+        return receive
+
+    def _exchange(self, kind: str, ids: KeyedJaggedTensor) -> Callable[[], Any]:
+        collection = self._sharded.module[kind]
+        context = collection.create_context()
+        arriving = collection.input_dist(context, ids).wait()
+        return lambda: collection.compute_and_output_dist(context, arriving.wait()).wait()
+
+
+def _arranged(vectors: Tensor, request: Request) -> list[Tensor]:
+    """The vectors of `request.sequences`, laid out as its groups."""
+    if request.places is not None:
+        return [
+            vectors.index_select(0, places).view(length, len(keys) * vectors.shape[1])
+            for places, (keys, length) in zip(request.places, request.groups, strict=True)
+        ]
+    order = [(key, i) for key in request.sequences.keys for i, (keys, _) in enumerate(request.groups) if key in keys]
+    pieces = dict(zip(order, vectors.split([request.groups[i][1] for _, i in order]), strict=True))
+    return [torch.cat([pieces[key, i] for key in keys], 1) for i, (keys, _) in enumerate(request.groups)]
