@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 
-.PHONY: demo test cluster-test install
+.PHONY: demo test gpu-test cluster-test install
 
 demo: $(VENV)/.installed
 	$(BIN)/dinrec demo
@@ -14,6 +14,10 @@ test: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# Installs nothing. It uses .venv if there is one, and else the Python on the path. ROWS is a folder with one job file.
+gpu-test:
+	ROWS="$(abspath $(ROWS))" $(or $(wildcard $(BIN)/python),$(PYTHON)) tests/gpu/run.py
 
 # As root, with Debian's slurm-wlm, munge and iproute2.
 cluster-test: $(VENV)/.installed-dev

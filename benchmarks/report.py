@@ -1,7 +1,16 @@
 """Step timings as a Markdown table and as a plot."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
+
+
+class Kernel(NamedTuple):
+    """In one step."""
+
+    seconds: float
+    launches: float
+    name: str
 
 
 class Timing(NamedTuple):
@@ -11,6 +20,8 @@ class Timing(NamedTuple):
     seconds: float
     warm_up: float
     peak_bytes: int
+    kernels: list[Kernel]
+    """The dearest first. There are none on a CPU."""
 
     @property
     def rate(self) -> float:
@@ -18,17 +29,34 @@ class Timing(NamedTuple):
 
 
 def table(timings: list[Timing]) -> str:
-    lines = [
-        "| shape | contender | ms a step | samples/s | x best stock | warm-up, s | GPU GiB beyond tables |",
-        "|---" * 7 + "|",
-    ]
+    columns = ["shape", "contender", "ms a step", "samples/s", "x best stock", "warm-up, s"]
+    if any(t.kernels for t in timings):
+        columns += ["GPU busy, ms", "launches", "GPU GiB"]
+    lines = [columns, ["---"] * len(columns)]
     for t in timings:
         stock = [other.rate for other in timings if other.shape == t.shape and other.contender.startswith("stock")]
         ratio = f"{t.rate / max(stock):.2f}" if stock else ""
-        memory = f"{t.peak_bytes / 2**30:.2f}" if t.peak_bytes else ""
-        figures = f"{t.seconds * 1e3:.1f} | {t.rate:,.0f} | {ratio} | {t.warm_up:.0f} | {memory}"
-        lines.append(f"| {t.shape} | {t.contender} | {figures} |")
-    return "\n".join(lines) + "\n"
+        line = [t.shape, t.contender, f"{t.seconds * 1e3:.2f}", f"{t.rate:,.0f}", ratio, f"{t.warm_up:.0f}"]
+        if t.kernels:
+            busy, launches = sum(k.seconds for k in t.kernels), sum(k.launches for k in t.kernels)
+            line += [f"{busy * 1e3:.2f}", f"{launches:.0f}", f"{t.peak_bytes / 2**30:.1f}"]
+        lines.append(line)
+    return _markdown(lines)
+
+
+def profiles(timings: Iterable[Timing], most: int = 10) -> str:
+    """Each contender's dearest kernels."""
+    tables = []
+    for t in timings:
+        lines = [[f"kernel of {t.contender} at {t.shape}", "µs a step", "launches"], ["---"] * 3]
+        lines += [[f"`{k.name[:100]}`", f"{k.seconds * 1e6:.0f}", f"{k.launches:.3g}"] for k in t.kernels[:most]]
+        if t.kernels:
+            tables.append(_markdown(lines))
+    return "\n".join(tables)
+
+
+def _markdown(lines: list[list[str]]) -> str:
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
 def plot(timings: list[Timing], path: Path) -> None:

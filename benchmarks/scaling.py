@@ -3,11 +3,12 @@
 torchrun ... -m benchmarks.scaling SHARED_FOLDER --shape ads
 """
 
+import statistics
 from argparse import ArgumentParser
 from pathlib import Path
 
+from benchmarks.contenders import Contender
 from benchmarks.shapes import SHAPES, write_job
-from benchmarks.step import time_contenders
 from dinrec.trainer.process import run_rank
 from dinrec.trainer.ranks import joined, launcher_store
 
@@ -22,9 +23,10 @@ def main() -> None:
         shape = SHAPES[options.shape]
         shape = shape._replace(batch_size=shape.batch_size * ranks.size, items=options.items)
         job_file = ranks.from_leader(lambda: write_job(shape, 8, options.folder))
-        (timing,) = time_contenders(["dinrec, from Parquet"], options.shape, shape, job_file, rounds=9)
+        contender = Contender("dinrec, from Parquet", shape, job_file, 8, ranks)
+        seconds = statistics.median(contender.turn() for _ in range(9))
         if ranks.leads:
-            print(f"{ranks.size} ranks: {timing.seconds * 1e3:.2f} ms a step, {timing.rate:,.0f} samples/s")
+            print(f"{ranks.size} ranks: {seconds * 1e3:.2f} ms a step, {shape.batch_size / seconds:,.0f} samples/s")
 
 
 if __name__ == "__main__":

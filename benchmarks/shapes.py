@@ -17,14 +17,16 @@ class Shape(NamedTuple):
     max_length: int
     log_length: float | None
     """History lengths are round(exp(normal(log_length, 1))); if None, all are `max_length`."""
+    batches_in_a_file: int
+    """Of the Parquet file that dinrec's step and evaluation read."""
     items: int = 2_000_000
 
 
 SHAPES = {
-    "ads": Shape(8192, 200, 3),
-    "small": Shape(1024, 200, 3),
-    "full": Shape(8192, 100, None),
-    "long": Shape(2048, 2000, 5.5),
+    "ads": Shape(8192, 200, 3, 96),
+    "small": Shape(1024, 200, 3, 256),
+    "full": Shape(8192, 100, None, 32),
+    "long": Shape(2048, 2000, 5.5, 32),
 }
 
 

@@ -78,11 +78,11 @@ def sharded_tables(shape: Shape, ranks: Ranks) -> nn.Module:
     return DistributedModelParallel(tables, device=ranks.device, plan=plan, sharders=[sharder])
 
 
-def steps(shape: Shape, ranks: Ranks, *, padded: bool, compiled: bool) -> Iterator[object]:
+def steps(shape: Shape, ranks: Ranks, *, padded: bool, compiled: bool, graphs: bool) -> Iterator[object]:
     tables, tower = sharded_tables(shape, ranks), Tower(padded).to(ranks.device)
     adam = torch.optim.Adam(tower.parameters(), fused=True)
     if compiled:
-        tower.compile(dynamic=not padded)
+        tower.compile(dynamic=not padded, mode="reduce-overhead" if graphs else None)
     if ranks.size > 1:
         tower = nn.parallel.DistributedDataParallel(tower)
     batches = batches_on_device(shape, ranks)
