@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
 from torch import Tensor, nn
@@ -170,12 +171,14 @@ class Plan:
 
 
 def fold_onto_gpus(plan: ShardingPlan, device: torch.device) -> ShardingPlan:
-    """TorchRec assumes a GPU for each rank. Where there are fewer, ranks take them in turn."""
+    """TorchRec assumes that a node's rank i has GPU i. Ranks may share GPUs, or the caller may have chosen others."""
     if device.type == "cuda":
+        gpus = [device.index] * dist.get_world_size()
+        dist.all_gather_object(gpus, device.index)
         for table in (table for module in plan.plan.values() for table in module.values()):
             for shard in table.sharding_spec.shards:
-                gpu = shard.placement.device().index % torch.cuda.device_count()
-                shard.placement = type(shard.placement)(f"rank:{shard.placement.rank()}/cuda:{gpu}")
+                rank = shard.placement.rank()
+                shard.placement = type(shard.placement)(f"rank:{rank}/cuda:{gpus[rank]}")
     return plan
 
 

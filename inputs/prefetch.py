@@ -1,10 +1,11 @@
 """Running a stage of the input pipeline ahead of its consumer."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
+
+from dinrec.inputs.limits import cpu_count
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -12,7 +13,7 @@ B = TypeVar("B")
 
 def ahead(work: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
     """`map(work, items)` on a few threads, in order. Unlike `Executor.map` it holds only a few results."""
-    threads = min(4, len(os.sched_getaffinity(0)))
+    threads = min(4, cpu_count())
     with ThreadPoolExecutor(threads, "dinrec-input") as pool:
         pending: deque[Future[B]] = deque()
         for item in items:
