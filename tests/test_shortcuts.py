@@ -89,14 +89,14 @@ def test_a_failed_shortcut_is_named_and_changes_no_result(job_file, tmp_path, br
 def test_the_log_and_the_metrics_say_which_path_ran(job_file, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("dinrec"), "propagate", True)
     with caplog.at_level(logging.INFO, "dinrec"):
-        path = train(load_job(job_file, SHORT | {"model.head_layers": [200, 6]}), tmp_path)["path"]
+        path = train(load_job(job_file, SHORT | {"model.head_layers": [6, 200]}), tmp_path)["path"]
     assert {name: part["used"] for name, part in path.items()} == {
         "kernels": GPU,
         "compiled": False,
         "captured": GPU,
         "direct_tables": GPU,
     }
-    reason = "dice 6x200 is too wide for its kernel" if GPU else "the job is too short to repay compiling"
+    reason = "dice 200x6 is too wide for its kernel" if GPU else "the job is too short to repay compiling"
     assert path["kernels"]["why_not"] == reason
     (line,) = [message for message in caplog.messages if message.startswith("train path: ")]
     assert reason in line
