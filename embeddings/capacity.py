@@ -52,6 +52,9 @@ class Footprint(NamedTuple):
     device: float
     host: float
 
+    def plus(self, other: "Footprint") -> "Footprint":
+        return Footprint(self.device + other.device, self.host + other.host)
+
 
 def footprint(rows: int, columns: int, config: EmbeddingsConfig, device: str) -> Footprint:
     """Bytes of a shard, with its optimizer state and MBA's counts."""

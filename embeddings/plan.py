@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -88,7 +88,7 @@ class Plan:
             for shard in sharding.sharding_spec.shards if feature in (features or self.keys) else []:
                 rank, (rows, columns) = shard.placement.rank(), shard.shard_sizes
                 more = footprint(rows, columns, self._config, self._cluster.device)
-                needs[rank] = Footprint(needs[rank].device + more.device, needs[rank].host + more.host)
+                needs[rank] = needs[rank].plus(more)
         return needs
 
     def _by_feature(self) -> dict[str, Any]:
@@ -168,6 +168,15 @@ class Plan:
             return planner.plan(self.collections, list(self.sharders.values()))
         except PlannerError:
             return self._as_told("row_wise")
+
+
+def joint_needs(plans: Iterable[Plan]) -> dict[int, Footprint]:
+    """Each rank's bytes for the tables of all these plans."""
+    needs: dict[int, Footprint] = defaultdict(lambda: Footprint(0, 0))
+    for plan in plans:
+        for rank, more in plan.needs().items():
+            needs[rank] = needs[rank].plus(more)
+    return needs
 
 
 def fold_onto_gpus(plan: ShardingPlan, device: torch.device) -> ShardingPlan:

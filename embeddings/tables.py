@@ -1,5 +1,6 @@
 """A model's embedding tables, sharded over all ranks."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,12 +8,12 @@ import torch
 import torch.distributed as dist
 from torchrec.distributed import DistributedModelParallel
 
-from dinrec.embeddings.capacity import Cluster
+from dinrec.embeddings.capacity import Cluster, require_room
 from dinrec.embeddings.config import EmbeddingsConfig
 from dinrec.embeddings.exchange import Exchange
 from dinrec.embeddings.kernels import local_kernels, local_shards
 from dinrec.embeddings.lookup import Lookup
-from dinrec.embeddings.plan import Plan, Table, fold_onto_gpus
+from dinrec.embeddings.plan import Plan, Table, fold_onto_gpus, joint_needs
 from dinrec.inputs.errors import UserError
 
 _INIT_BLOCK = 16_384
@@ -21,16 +22,24 @@ _INIT_BLOCK = 16_384
 class Tables:
     """An EmbeddingCollection and an EmbeddingBagCollection that update themselves in the backward pass.
 
-    `direct` is for float32 tables that lie whole in one GPU's memory.
+    `direct` is for float32 tables that lie whole in one GPU's memory. `beside` has the model's other plans.
     """
 
     def __init__(
-        self, tables: dict[str, Table], dim: int, config: EmbeddingsConfig, device: torch.device, direct: bool = False
+        self,
+        tables: dict[str, Table],
+        dim: int,
+        config: EmbeddingsConfig,
+        device: torch.device,
+        direct: bool = False,
+        beside: Sequence[Plan] = (),
     ) -> None:
         if config.optimizer == "adam" and device.type == "cpu":
             raise UserError('embeddings.optimizer: FBGEMM has "adam" for GPUs only; use "rowwise_adagrad" on a CPU')
         self.config, self.dim, self.device = config, dim, device
-        self.plan = plan = Plan(tables, dim, config, Cluster.current(device))
+        cluster = Cluster.current(device)
+        self.plan = plan = Plan(tables, dim, config, cluster)
+        require_room(joint_needs([*beside, plan]), cluster, config)
         dist.broadcast_object_list(shards := [plan.shards])  # machines may differ in memory, and so in their plans
         plan.shards = fold_onto_gpus(shards[0], device)
         self._sharded = DistributedModelParallel(

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from dinrec.embeddings.capacity import Cluster
+from dinrec.embeddings.capacity import USABLE, Cluster
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.keys import keys_of
 from dinrec.inputs.loader import Loader
@@ -103,6 +103,15 @@ def test_tables_that_cant_fit_are_refused_before_training(job_file, tmp_path, mo
     with pytest.raises(UserError, match="To make them fit"):
         train(load_job(job_file), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_dpns_two_sets_of_tables_must_fit_together(job_file, alone, monkeypatch):
+    job = load_job(job_file, {"model.name": "dpn"})
+    encoding = prepare_job(job).encoding
+    larger = Model(job, encoding, alone.device).tables.plan.needs()[0].device
+    monkeypatch.setattr(Cluster, "current", lambda device: Cluster(1, 1, device.type, 1.01 * larger / USABLE, 10**9))
+    with pytest.raises(UserError, match="To make them fit"):
+        Model(job, encoding, alone.device)
 
 
 def collectives_in_a_step(job):

@@ -53,10 +53,10 @@ class Model:
         with torch.random.fork_rng(devices=[]):  # TorchRec draws weights, which are replaced later
             if self.direct.open:
                 self.direct.attempt("The trial of the tables' Triton kernels", trial)
-            self.all_tables = {
-                kind: Tables(group, dim, job.embeddings, device, self.direct.used)
-                for kind, (group, dim) in described.items()
-            }
+            self.all_tables: dict[str, Tables] = {}
+            for kind, (group, dim) in described.items():
+                earlier = [tables.plan for tables in self.all_tables.values()]
+                self.all_tables[kind] = Tables(group, dim, job.embeddings, device, self.direct.used, earlier)
         self.tables, self.refiner_tables = self.all_tables["tables"], self.all_tables.get("refiner_tables")
         assert dist.group.WORLD is not None
         share_statistics(self.tower, dist.group.WORLD)

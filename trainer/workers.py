@@ -39,7 +39,7 @@ class Parcel(NamedTuple):
     def open(self, array_at: Callable[[Place], Any]) -> Any:
         """The result, with `array_at(place)` for each of its arrays."""
         unpickler = pickle.Unpickler(io.BytesIO(self.skeleton))
-        unpickler.persistent_load = lambda place: array_at(Place(*place))  # type: ignore[assignment, method-assign]
+        unpickler.persistent_load = lambda place: array_at(Place(*place))  # type: ignore[method-assign]
         return unpickler.load()
 
 
@@ -140,6 +140,6 @@ def _pack(result: Any, memory: Array) -> tuple[bytes, int]:
 
     skeleton = io.BytesIO()
     pickler = pickle.Pickler(skeleton)
-    pickler.persistent_id = place  # type: ignore[assignment, method-assign]
+    pickler.persistent_id = place  # type: ignore[method-assign]
     pickler.dump(result)
     return skeleton.getvalue(), used
