@@ -6,11 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from dinrec.inputs.checksums import files_in
 from dinrec.inputs.config import Schema
 from dinrec.inputs.keys import scramble
 from dinrec.inputs.parsing import Parsed
 from dinrec.inputs.samples import Array, Samples
 from dinrec.inputs.vocabulary import UNSEEN, Vocabulary
+
+LOG_FACTS, LOG_RESTS = "log.json", "log-rests"
 
 _CLIP = 10.0
 _HIDDEN_PER_ID = 0.25
@@ -62,3 +65,13 @@ class Encoding:
         """For each feature with a vocabulary, how many of the ids that the samples store are unseen, of how many."""
         arrays = {name: [ids for ids, _ in samples.lookups(name)] for name in self.open_features}
         return {name: (sum(int((a == UNSEEN).sum()) for a in ids), sum(map(len, ids))) for name, ids in arrays.items()}
+
+    def unseen_candidates(self, samples: Samples) -> dict[str, int]:
+        """For each id feature with a vocabulary, how many samples have an unseen id of their own, histories aside."""
+        return {name: int((samples.ids[name] == UNSEEN).sum()) for name in self.open_features if name in samples.ids}
+
+
+def learnt_files(folder: Path) -> list[Path]:
+    """The files whose digest tells one encoding from another. They are the same in every format."""
+    tops = {path: path.relative_to(folder).parts[0] for path in files_in(folder)}
+    return [path for path, top in tops.items() if top not in (LOG_FACTS, LOG_RESTS) and not path.name.startswith(".")]

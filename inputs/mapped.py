@@ -4,12 +4,15 @@ import io
 import json
 import mmap
 import shutil
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 import xxhash
 from numpy.typing import DTypeLike
 
+from dinrec.inputs.cache import fingerprint
+from dinrec.inputs.checksums import digest_of, verify_files
 from dinrec.inputs.samples import Array
 
 _RESIDENT_BYTES = 16 << 20
@@ -71,8 +74,23 @@ class ArraysWriter:
         self._ends[name] = self._ends.get(name, 0) + int(offsets[-1])
 
     def finish(self) -> Arrays:
-        digests = [(name, digest.intdigest()) for name, (_, _, digest) in self._arrays.items()]
+        digest = _digest((name, each.hexdigest()) for name, (_, _, each) in self._arrays.items())
         arrays = [(name, dtype) for name, (_, dtype, _) in self._arrays.items()]
-        manifest = {"digest": xxhash.xxh3_64_hexdigest(json.dumps(digests).encode()), "arrays": arrays}
+        manifest = {"digest": digest, "arrays": arrays}
         (self.folder / "arrays.json").write_text(json.dumps(manifest))
         return Arrays(self.folder)
+
+
+def verify_arrays(folder: Path) -> None:
+    """Check `Arrays` against their own digest."""
+    manifest = json.loads((folder / "arrays.json").read_text())
+    names = [name for name, _ in manifest["arrays"]]
+
+    def digest(paths: Sequence[Path]) -> str:
+        return _digest((name, digest_of([path])) for name, path in zip(names, paths, strict=True))
+
+    verify_files(folder, [folder / f"{i}.bin" for i in range(len(names))], manifest["digest"], digest)
+
+
+def _digest(arrays: Iterable[tuple[Name, str]]) -> str:
+    return fingerprint([(name, int(digest, 16)) for name, digest in arrays])

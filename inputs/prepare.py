@@ -1,31 +1,34 @@
 """The one-off pass over a job's files, and the cache that keeps its result."""
 
-import json
+import fcntl
 import logging
 import os
 import shutil
-import tempfile
-from collections.abc import Iterable
+import weakref
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow.parquet as pq
-import xxhash
 from filelock import FileLock
 
+from dinrec.inputs.cache import cache_folder, fingerprint
+from dinrec.inputs.checksums import Checksums, Damaged, digest_of, read_seal, seal, verify
 from dinrec.inputs.config import Schema
-from dinrec.inputs.encoding import Encoding
+from dinrec.inputs.drafts import scratch_in
+from dinrec.inputs.encoding import Encoding, learnt_files
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.events.split import open_splits
-from dinrec.inputs.fitting import Fitting
+from dinrec.inputs.fitting import Earlier, Fitting
 from dinrec.inputs.impressions import build_impressions
 from dinrec.inputs.reading.files import Data, File, as_table, find
 from dinrec.inputs.split import Split
 from dinrec.inputs.store import Store
 
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 log = logging.getLogger("dinrec")
+
+_DIGEST, _IN_USE = "encoding.digest", "in-use"
 
 
 @dataclass(frozen=True)
@@ -36,29 +39,37 @@ class Prepared:
 
     def digests(self) -> dict[str, str]:
         """Hashes of what a run learns from. They follow the content, not the files' names or dates."""
-        encoding = _digest(sorted(path for path in self.encoding.folder.rglob("*") if path.is_file()))
         digests = {name: split.digest for name, split in self.splits.items() if name != "test"}
-        return digests | {"train": digests["train"] + encoding}
+        return digests | {"train": digests["train"] + self.encoding.folder.with_name(_DIGEST).read_text()}
+
+    def encoding_checksums(self) -> Checksums:
+        """For a copy of the encoding's folder."""
+        checksums = read_seal(self.encoding.folder.parent).items()
+        return {
+            name.removeprefix("encoding/"): {"xxh3": entry["xxh3"]}
+            for name, entry in checksums
+            if name.startswith("encoding/")
+        }
 
 
-def prepare(schema: Schema, earlier: Encoding | None = None) -> Prepared:
+def prepare(schema: Schema, earlier: Earlier | None = None) -> Prepared:
     """Encode the job's files, or reuse the cached result if neither they nor their meaning changed.
 
-    Of several processes that share a cache, one does the work and the others wait for it. With an `earlier`
-    encoding, its ids and number scales stay, and its counts are added to.
+    Of several processes that share a cache, one does the work and the others wait for it.
     """
     keys = ("path", "items") if schema.events else ("train", "valid", "test")
     files = {key: find(paths) for key in keys if (paths := getattr(schema.source, key))}
     cache = cache_folder(schema.source.cache)
     home = cache / fingerprint([CACHE_VERSION, schema.model_dump(mode="json", include=set(Schema.model_fields))])
-    stamps = {name: [file.stamp() for file in found] for name, found in files.items()}
-    folder = home / fingerprint([stamps, earlier and _digest(sorted(earlier.folder.glob("*.*")))])
+    stamps = fingerprint({name: [file.stamp() for file in found] for name, found in files.items()})
     try:
         home.mkdir(parents=True, exist_ok=True)
         with FileLock(home / "lock"):
-            if not folder.exists():
+            folder = _entry(home, stamps, earlier)
+            if not _is_whole(folder):
                 _rebuild(schema, files, folder, earlier)
             encoding = Encoding(folder / "encoding", schema)
+            weakref.finalize(encoding, os.close, _hold(folder, fcntl.LOCK_SH))
             if schema.events:
                 return Prepared(encoding, open_splits(folder, schema, encoding))
             return Prepared(encoding, {name: Store(folder / name) for name in files})
@@ -69,25 +80,36 @@ def prepare(schema: Schema, earlier: Encoding | None = None) -> Prepared:
 def keep_table(table: Data, cache: str | None) -> str:
     """Save a table in the cache, named by its content, so that every rank and every later start can read it."""
     folder = cache_folder(cache) / "tables"
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        pq.write_table(as_table(table), draft := Path(scratch, "table"))
-        path = folder / f"{_digest([draft])}.parquet"
-        if not path.exists():
+    with scratch_in(folder) as scratch:
+        pq.write_table(as_table(table), draft := scratch / "table")
+        path = folder / f"{digest_of([draft])}.parquet"
+        if not path.exists() or digest_of([path]) != path.stem:
             draft.replace(path)
     return str(path)
 
 
-def cache_folder(chosen: str | None) -> Path:
-    if chosen:
-        return Path(chosen)
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dinrec")
-    with suppress(OSError):  # the first use reports it
-        folder.mkdir(mode=0o700, parents=True)  # it holds the user's data
-    return folder
+def _entry(home: Path, stamps: str, earlier: Earlier | None) -> Path:
+    """The folder for these files. A run that goes on can use the one that its encoding first came from."""
+    if earlier and earlier.final:
+        for path in home.glob(f"{stamps}-*/{_DIGEST}"):
+            if path.read_bytes() == earlier.digest.encode():
+                return path.parent
+    return home / f"{stamps}-{fingerprint(earlier and [earlier.digest, earlier.final])}"
 
 
-def _rebuild(schema: Schema, files: dict[str, list[File]], folder: Path, earlier: Encoding | None) -> None:
+def _is_whole(folder: Path) -> bool:
+    if not folder.exists():
+        return False
+    try:
+        verify(folder, read_seal(folder))
+    except Damaged:
+        log.warning("%s is damaged or incomplete, and is made again.", folder)
+        shutil.rmtree(folder)
+        return False
+    return True
+
+
+def _rebuild(schema: Schema, files: dict[str, list[File]], folder: Path, earlier: Earlier | None) -> None:
     log.info("Encoding the data into %s", folder.parent)
     draft = folder.with_name("draft")
     shutil.rmtree(draft, ignore_errors=True)
@@ -100,21 +122,24 @@ def _rebuild(schema: Schema, files: dict[str, list[File]], folder: Path, earlier
             build_events(schema, files, fitting, draft)
         else:
             build_impressions(schema, files, fitting, draft)
+        (draft / _DIGEST).write_text(digest_of(learnt_files(draft / "encoding")))
+        seal(draft)
         draft.rename(folder)
     finally:
-        for stale in folder.parent.iterdir():
-            if stale == draft or (stale.is_dir() and stale != folder and folder.exists()):
-                shutil.rmtree(stale, ignore_errors=True)
+        shutil.rmtree(draft, ignore_errors=True)
+    for other in folder.parent.iterdir():
+        if other.is_dir() and other != folder:
+            with suppress(OSError):  # a job still uses it
+                os.close(_hold(other, fcntl.LOCK_EX | fcntl.LOCK_NB))
+                shutil.rmtree(other)
 
 
-def fingerprint(value: object) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(value).encode())
-
-
-def _digest(paths: Iterable[Path]) -> str:
-    digest = xxhash.xxh3_64()
-    for path in paths:
-        with path.open("rb") as file:
-            while block := file.read(1 << 22):
-                digest.update(block)
-    return digest.hexdigest()
+def _hold(folder: Path, kind: int) -> int:
+    """Lock an entry until the descriptor is closed. Its users share the lock, and only a sole holder removes it."""
+    descriptor = os.open(folder / _IN_USE, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        fcntl.flock(descriptor, kind)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor

@@ -1,20 +1,29 @@
 """Predictions, and the file that they go to."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from uuid import uuid4
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv as csv
 import pyarrow.parquet as pq
 
+from dinrec.inputs.cache import is_remembered, remember
+from dinrec.inputs.checksums import digest_of
 from dinrec.inputs.config import Source
+from dinrec.inputs.drafts import scratch_in
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.reading.files import File, InMemory
 from dinrec.inputs.reading.stream import read
 from dinrec.inputs.samples import Array
+
+_SEPARATORS = {".csv": ",", ".tsv": "\t", ".csv.gz": ",", ".tsv.gz": "\t"}
+_OTHER_FORMATS = {".txt", ".json", ".jsonl", ".ndjson", ".xls", ".xlsx", ".arrow", ".feather", ".orc", ".avro", ".npy"}
+_OTHER_FORMATS |= {".pkl", ".gz", ".bz2", ".xz", ".zst", ".zip"}
+_MARK = b"dinrec.scores"
 
 
 def probability(logit: Array) -> Array:
@@ -30,21 +39,61 @@ def write_scores(
         raise UserError(f"{out}: the scores would overwrite the rows that they are for; choose another --out")
     if "score" in keep:
         raise UserError("--keep: the column 'score' would be there twice")
+    separator = _separator(out)
     tables = _beside(iter(scores), files, keep, options) if keep else (pa.table({"score": score}) for score in scores)
-    draft = out.with_name(f".{out.name}.{uuid4().hex}")
     try:
         first = next(tables, None) or pa.table({name: pa.array([], "str") for name in keep} | {"score": np.empty(0)})
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as cleanup:
-            cleanup.callback(draft.unlink, missing_ok=True)
-            with pq.ParquetWriter(draft, first.schema) as writer:
-                for table in chain([first], tables):
-                    writer.write_table(table.cast(first.schema))
+        if out.exists() and not _may_replace(out):
+            raise UserError(f"{out} exists, and isn't known to hold dinrec's scores; remove it or choose another --out")
+        with scratch_in(out.parent) as scratch:
+            draft = scratch / f"scores{out.suffix.lower()}"
+            rest = (table.cast(first.schema) for table in tables)
+            if separator:
+                _write_text(chain([first], rest), first.schema, draft, separator)
+            else:
+                _write_parquet(chain([first], rest), first.schema, draft)
             draft.replace(out)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         raise UserError(f"--keep: a column's type differs between the files: {error}") from error
     except OSError as error:
         raise UserError(f"{out}: can't be written: {error.strerror or error}") from error
+
+
+def _separator(out: Path) -> str | None:
+    """That of the text format which the name asks for, or None for Parquet."""
+    for ending, separator in _SEPARATORS.items():
+        if out.name.lower().endswith(ending):
+            return separator
+    if out.suffix.lower() in _OTHER_FORMATS:
+        raise UserError(f"{out}: scores can't be written as {out.suffix}; end the name in .parquet, .csv or .tsv")
+    return None
+
+
+def _write_parquet(tables: Iterable[pa.Table], schema: pa.Schema, path: Path) -> None:
+    # The mark names the columns, since Arrow keeps it in a file to which somebody has added more.
+    with pq.ParquetWriter(path, schema.with_metadata({_MARK: json.dumps(schema.names)})) as writer:
+        for table in tables:
+            writer.write_table(table)
+
+
+def _write_text(tables: Iterable[pa.Table], schema: pa.Schema, path: Path, separator: str) -> None:
+    if nested := [field.name for field in schema if pa.types.is_nested(field.type)]:
+        raise UserError(f"--keep: the column {nested[0]!r} holds lists, which need an --out that ends in .parquet")
+    options = csv.WriteOptions(delimiter=separator)
+    with pa.output_stream(str(path)) as stream, csv.CSVWriter(stream, schema, write_options=options) as writer:
+        for table in tables:
+            writer.write_table(table)
+    remember("scores", digest_of([path]))  # text has no room for a mark
+
+
+def _may_replace(out: Path) -> bool:
+    """Only an empty file, or scores as they were written here."""
+    if not out.is_file():
+        return False
+    with suppress(pa.ArrowException, OSError):
+        schema = pq.read_schema(out)
+        return bool((schema.metadata or {}).get(_MARK) == json.dumps(schema.names).encode())
+    return not out.stat().st_size or is_remembered("scores", digest_of([out]))
 
 
 def _beside(

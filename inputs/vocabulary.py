@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dinrec.inputs.checksums import Damaged
 from dinrec.inputs.config import MAX_TABLE_ROWS, Feature
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.keys import locate
@@ -27,6 +28,8 @@ class Vocabulary:
         self._keys = Mapped(stem.with_suffix(".keys"), "<u8")
         self._counts = Mapped(stem.with_suffix(".counts"), "<f4")
         self.counts = self._counts.array
+        if len(self.counts) != (feature.hash or len(self._keys.array) + 1):
+            raise Damaged.at(stem.parent)
 
     def __len__(self) -> int:
         return len(self.counts)

@@ -80,7 +80,7 @@ def train(
 
     job = trainer.load_job(job_file, parse_overrides(settings or []))
     Run(out).check(job)
-    prepare_job(job)
+    prepare_job(job, Run(out))
     _launch(partial(_call, "train", job, out), ranks)
 
 
@@ -101,7 +101,7 @@ def evaluate(
 def predict(
     run: Annotated[str, typer.Argument(metavar="RUN|MODEL", help="A run folder, or an exported model.")],
     data: Annotated[str, typer.Argument(metavar="FILE", help="The rows to score.")],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="A Parquet file for the column `score`.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A .parquet, .csv or .tsv file for the column `score`.")],
     keep: Annotated[list[str] | None, _column("A column to copy beside the scores.")] = None,
     ranks: Ranks = 1,
 ) -> None:
@@ -121,10 +121,16 @@ def export(
     run: RunFolder,
     out: Annotated[Path, typer.Option(metavar="MODEL", help="The folder to write.")],
     precision: Annotated[Literal["float32", "float16", "int8"], typer.Option(help="Of the tables.")] = "float32",
+    with_histories: Annotated[
+        bool, typer.Option("--with-histories", help="Include every user's events, so that a user's id is enough.")
+    ] = False,
+    unfinished: Annotated[
+        bool, typer.Option("--unfinished", help="Export a run whose training was cut short.")
+    ] = False,
 ) -> None:
     """Write a run's best checkpoint as a model that scores without torch."""
     _check_inputs(run, None)
-    _launch(partial(_call, "export", run, out, precision), 1)
+    _launch(partial(_call, "export", run, out, precision, with_histories=with_histories, unfinished=unfinished), 1)
 
 
 @app.command()
@@ -254,9 +260,9 @@ def _launch(work: Callable[[], object], ranks: int) -> None:
         raise typer.Exit(code)
 
 
-def _call(function: str, *arguments: object, show: Callable[[Any], None] | None = None) -> None:
+def _call(function: str, *arguments: object, show: Callable[[Any], None] | None = None, **options: object) -> None:
     """By name, so that the process that only starts the ranks never loads TorchRec."""
-    result = getattr(trainer, function)(*arguments)
+    result = getattr(trainer, function)(*arguments, **options)
     if show and os.environ.get("RANK", "0") == "0":
         show(result)
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 import numpy as np
 from rich.console import Console
 from rich.table import Table as Grid
-from rich.text import Text
 
 from dinrec.embeddings.capacity import USABLE, Cluster, Footprint, require_room
 from dinrec.embeddings.plan import Plan
 from dinrec.inputs.errors import UserError
+from dinrec.inputs.terminal import plain
 from dinrec.trainer.job import Job
 from dinrec.trainer.model import describe_tables
 from dinrec.trainer.run import prepare_job
@@ -38,7 +38,7 @@ def show_plan(job: Job, shape: str, gpu: str, host_gb: float, rows: Mapping[str,
     grid, needs = Grid("table", "rows", "sharding", "ranks", "GiB on each"), np.zeros((cluster.ranks, 2))
     for kind, plan in plans.items():
         for feature, placement in plan.placements().items():
-            name = Text(feature if kind == "tables" else f"{feature} (refiner)")
+            name = plain(feature if kind == "tables" else f"{feature} (refiner)")
             first, *others = placement["ranks"]
             most = max(need.device for need in plan.needs(feature).values())
             held_by = f"{first}-{others[-1]}" if others else str(first)

@@ -6,10 +6,12 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from dinrec.inputs.checksums import read_seal, verify
 from dinrec.inputs.config import Schema
 from dinrec.inputs.errors import UserError
+from dinrec.inputs.mapped import verify_arrays
 
-FORMAT = 1
+FORMAT = 2
 NAME = "manifest.json"
 
 Precision = Literal["float32", "float16", "int8"]
@@ -36,6 +38,14 @@ class Manifest(BaseModel):
             return Manifest.model_validate(content)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{folder} is not an exported model: it has no readable {NAME}") from error
+
+    def verify(self, folder: Path) -> None:
+        """Refuse files that are not as they were exported. Format 1 has digests only of an event log's."""
+        if self.format > 1:
+            verify(folder, read_seal(folder))
+        elif self.inputs.events:
+            for name in ("log", "catalogue"):
+                verify_arrays(folder / "encoding" / name)
 
 
 def table_file(folder: Path, schema: Schema, feature: str, *, refiner: bool = False) -> Path:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,11 @@ import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, InvalidProtobuf
 
 from dinrec.inputs.candidates import encoded
+from dinrec.inputs.checksums import Damaged
 from dinrec.inputs.encoding import Encoding
 from dinrec.inputs.errors import UserError
+from dinrec.inputs.events.log import EventLog
+from dinrec.inputs.lists import joined
 from dinrec.inputs.prefetch import ahead
 from dinrec.inputs.reading.files import Data, sources
 from dinrec.inputs.samples import Array, Lists, Samples
@@ -38,14 +42,18 @@ class Scorer:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 3  # calls are small; threads run side by side
         try:
+            manifest.verify(path)
             self.encoding = Encoding(path / "encoding", schema)
+            self.log = EventLog(schema, self.encoding) if schema.events else None
             self._tables = {name: Table(table_file(path, schema, name)) for name in schema.named("id", "bag")}
             self._refiner = {n: Table(table_file(path, schema, n, refiner=True)) for n in manifest.refiner_fields}
             self._tower = onnxruntime.InferenceSession(
                 (path / "tower.onnx").read_bytes(), options, ["CPUExecutionProvider"]
             )
-        except (OSError, ValueError, InvalidProtobuf, InvalidArgument, Fail) as error:
+        except (OSError, ValueError, KeyError, InvalidProtobuf, InvalidArgument, Fail) as error:
             raise UserError(f"{path} is damaged or incomplete: {error}") from error
+        if any(len(table) != len(self.encoding.vocabularies[name]) for name, table in self._tables.items()):
+            raise Damaged.at(path)
         self._inputs = [given.name for given in self._tower.get_inputs()]
         self.requests = Requests(schema, self.encoding)
 
@@ -55,7 +63,7 @@ class Scorer:
         return np.concatenate([np.empty(0), *ahead(self.probabilities, chunks)])
 
     def predict(self, data: Data, out: str | PathLike[str], keep: Sequence[str] = ()) -> None:
-        """Stream the scores to a Parquet file, beside the columns to `keep`."""
+        """Stream the scores to a Parquet, CSV or TSV file, beside the columns to `keep`."""
         chunks = encoded(files := sources(data), self.schema, self.encoding, labelled=False)
         write_scores(ahead(self.probabilities, chunks), Path(os.fspath(out)), files, keep, self.schema.source)
 
@@ -69,9 +77,25 @@ class Scorer:
 
         `history` maps its columns to lists, oldest event first. `context` has the features that all candidates share.
         """
-        return (
-            self.probabilities(self.requests.encode(history, candidates, context or {})) if candidates else np.empty(0)
-        )
+        return self.probabilities(self.encode(history, candidates, context or {})) if candidates else np.empty(0)
+
+    def encode(
+        self,
+        history: Mapping[str, Sequence[Any]] | None,
+        candidates: Sequence[Mapping[str, Any]],
+        context: Mapping[str, Any],
+    ) -> Samples:
+        """A request as samples. A bag in `context` is parsed once, and only its table rows are repeated."""
+        shared = [name for name in self.schema.named("bag") if name in context]
+        samples = self.requests.encode(history, candidates, {**context, **dict.fromkeys(shared)})
+        if not shared:
+            return samples
+        first = {name: value for name, value in candidates[0].items() if name not in shared}
+        once, bags = self.requests.encode(history, [first], context), dict(samples.bags)
+        for name in shared:
+            choice = [i if name in candidate else len(candidates) for i, candidate in enumerate(candidates)]
+            bags[name] = joined(bags[name], once.bags[name]).take(np.array(choice))
+        return replace(samples, bags=bags)
 
     def probabilities(self, samples: Samples) -> Array:
         samples = samples.sharing_histories() if samples.owner is None else samples

@@ -1,9 +1,11 @@
 """The HTTP interface of an exported model."""
 
+import asyncio
 import json
 import socket
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import asdict
 from typing import Annotated, Any, NotRequired
 
 import numpy as np
@@ -18,7 +20,14 @@ from typing_extensions import TypedDict
 from dinrec.inputs.errors import UserError
 from dinrec.serving.scorer import Scorer
 
-LIMITS = {"body_bytes": 4 << 20, "history_length": 10_000, "candidates": 5_000, "bag_length": 1_000, "bag_ids": 500_000}
+LIMITS = {
+    "body_bytes": 4 << 20,
+    "history_length": 10_000,
+    "candidates": 5_000,
+    "bag_length": 1_000,
+    "bag_ids": 500_000,
+    "body_seconds": 10,
+}
 
 
 def _list_of(item: Any, limit: str) -> Any:
@@ -27,9 +36,11 @@ def _list_of(item: Any, limit: str) -> Any:
 
 _CLOSED = ConfigDict(extra="forbid", allow_inf_nan=False)
 _Id = StrictInt | Annotated[StrictStr, Field(max_length=1024)] | StrictBool | None
+_Number = Annotated[float, Field(strict=True)]
 _KINDS: dict[str, Any] = {
     "id": _Id,
-    "number": Annotated[float, Field(strict=True)] | None,
+    "number": _Number | None,
+    "time": StrictInt | _Number | Annotated[StrictStr, Field(max_length=64)] | None,
     "bag": _list_of(_Id, "bag_length") | None,
 }
 
@@ -38,6 +49,8 @@ class Ranking(BaseModel):
     scores: list[float] = Field(description="Each candidate's click probability, in the request's order.")
     order: list[int] = Field(description="The candidates' indices, best first.")
     unseen: dict[str, int] = Field(description="How many of each feature's ids the model never saw.")
+    unseen_candidates: dict[str, int] = Field(description="How many candidates have such an id, histories aside.")
+    unknown_user: bool = Field(description="Whether a history was looked up for a user whom the log doesn't have.")
 
 
 class Refusal(BaseModel):
@@ -52,21 +65,30 @@ def create_app(scorer: Scorer) -> FastAPI:
     seconds = prometheus.Histogram("dinrec_request_seconds", "Requests to /rank.", ["status"], registry=registry)
     scored = prometheus.Counter("dinrec_candidates", "Candidates scored.", registry=registry)
     unseen_ids = prometheus.Counter("dinrec_unseen_ids", "Ids that training never saw.", ["feature"], registry=registry)
+    unknown_users = prometheus.Counter("dinrec_unknown_users", "Requests for an unknown user.", registry=registry)
     body_type = _body_type(scorer)
 
-    @app.post("/rank", responses={status: {"model": Refusal} for status in (400, 413, 422)})
+    @app.post("/rank", responses={status: {"model": Refusal} for status in (400, 408, 413, 422)})
     def rank(body: body_type) -> Ranking:  # type: ignore[valid-type]
         """Score candidates for one history. A feature goes in each candidate or, if all share it, in `context`."""
         history, candidates, context = (getattr(body, name) for name in ("history", "candidates", "context"))
         if len(candidates) * sum(len(bag) for bag in context.values() if isinstance(bag, list)) > LIMITS["bag_ids"]:
             raise UserError(f"context: its bags times the candidates are over the limit of {LIMITS['bag_ids']:,} ids")
-        samples = scorer.requests.encode(history, candidates, context)
+        samples = scorer.encode(history, candidates, context)
         scores = scorer.probabilities(samples)
         unseen = {name: count for name, (count, _) in scorer.encoding.unseen(samples).items()}
         scored.inc(len(scores))
         for name, count in unseen.items():
             unseen_ids.labels(name).inc(count)
-        return Ranking(scores=scores.tolist(), order=np.argsort(-scores, kind="stable").tolist(), unseen=unseen)
+        unknown_user = bool(scorer.log and history is None and not scorer.log.knows(samples.group).all())
+        unknown_users.inc(unknown_user)
+        return Ranking(
+            scores=scores.tolist(),
+            order=np.argsort(-scores, kind="stable").tolist(),
+            unseen=unseen,
+            unseen_candidates=scorer.encoding.unseen_candidates(samples),
+            unknown_user=unknown_user,
+        )
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -76,9 +98,11 @@ def create_app(scorer: Scorer) -> FastAPI:
     async def schema() -> dict[str, Any]:
         """The model, the columns that a request has, and its limits."""
         columns = {name: getattr(scorer.requests, name) for name in ("required", "optional", "history")}
-        return (
-            scorer.manifest.model_dump(include={"format", "model", "step", "precision"}) | columns | {"limits": LIMITS}
-        )
+        model = scorer.manifest.model_dump(include={"format", "model", "step", "precision"})
+        if scorer.log:
+            times = scorer.log.facts.times
+            model |= {"with_histories": scorer.log.facts.has_events, "times": times and asdict(times)}
+        return model | columns | {"limits": LIMITS}
 
     @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def metrics() -> Response:
@@ -108,7 +132,7 @@ def serve(scorer: Scorer, host: str, port: int) -> None:
 
 
 class _Guard:
-    """Refuses a body as soon as it is known to be too large, and times the requests to rank."""
+    """Refuses a body as soon as it is known to be too large or too slow, and times the requests to rank."""
 
     def __init__(self, app: Callable[..., Awaitable[None]], observe: Callable[[int, float], None]) -> None:
         self._app, self._observe = app, observe
@@ -117,10 +141,17 @@ class _Guard:
         began, size = time.perf_counter(), 0
         declared = int(dict(scope.get("headers", ())).get(b"content-length", 0))
 
+        async def in_time() -> Any:
+            try:
+                return await asyncio.wait_for(receive(), began + LIMITS["body_seconds"] - time.perf_counter())
+            except TimeoutError:
+                detail = f"body: not received within {LIMITS['body_seconds']} seconds"
+                raise HTTPException(408, detail, {"connection": "close"}) from None
+
         async def counted() -> Any:
             nonlocal size
             if declared <= LIMITS["body_bytes"]:
-                size += len((message := await receive()).get("body", b""))
+                size += len((message := await in_time()).get("body", b""))
                 if size <= LIMITS["body_bytes"]:
                     return message
             raise HTTPException(413, f"body: over the limit of {LIMITS['body_bytes']:,} bytes")

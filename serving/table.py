@@ -48,6 +48,9 @@ class Table:
         }
         self._weight, self._scale = tensors["weight"], tensors.get("scale")
 
+    def __len__(self) -> int:
+        return len(self._weight)
+
     def __getitem__(self, rows: Array) -> Array:
         """[...] -> [..., dim] in float32."""
         vectors = self._weight.take(rows, axis=0).astype(np.float32, copy=False)

@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 
 from dinrec.inputs.errors import UserError
 from dinrec.serving import Scorer
+from dinrec.serving.manifest import FORMAT
 from dinrec.trainer import export, exporting, load_job, predict, train
 from dinrec.trainer.checkpoint import reading, writing
 from jobs import changed, clicks, command, contents, last_checkpoint, log_job, rows, write_job
@@ -72,7 +73,7 @@ def test_ranking_one_history_equals_scoring_rows(exported):
 def test_a_model_of_an_event_log_takes_a_user_or_a_history(tmp_path):
     events, more = clicks(), {"features": {"hour": {"kind": "number"}}, "train": {"epochs": 1, "bf16": False}}
     train(log_job(events, tmp_path, more, item_features=["category"], behaviour="kind", ages=True), tmp_path / "run")
-    export(tmp_path / "run", tmp_path / "model")
+    export(tmp_path / "run", tmp_path / "model", with_histories=True)
     scorer, context = Scorer(tmp_path / "model"), {"user": 2, "hour": 5, "time": events[-1]["time"] + 1}
     candidates = [{"item": item} for item in range(90, 110)]
     expected = predict(tmp_path / "run", pa.Table.from_pylist([context | candidate for candidate in candidates]))
@@ -123,7 +124,7 @@ def test_a_newer_or_damaged_export_is_refused(exported, tmp_path, part, kept):
     (model / part).write_bytes((model / part).read_bytes()[:kept])
     with pytest.raises(UserError, match="damaged"):
         Scorer(model)
-    (model / "manifest.json").write_text(json.dumps({"format": 2}))
+    (model / "manifest.json").write_text(json.dumps({"format": FORMAT + 1}))
     with pytest.raises(UserError, match="needs a newer dinrec"):
         Scorer(model)
 

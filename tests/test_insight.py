@@ -1,6 +1,7 @@
 """`dinrec explain` and `dinrec report`."""
 
 import json
+import re
 from html.parser import HTMLParser
 
 import pytest
@@ -73,8 +74,19 @@ def test_the_report_stands_alone_and_users_text_stays_text(runs, tmp_path):
     page = Page(tmp_path / "report.html")
     base, dpn = (json.loads((run / "metrics.json").read_text())["test"]["auc"] for run in runs)
     assert all(text in page.text for text in (HOSTILE, "<i>dpn", f"{dpn:.4f}", "table_wise"))
-    assert base <= 0.5 or f"{(dpn - 0.5) / (base - 0.5) - 1:+.1%}" in page.text
+    assert base > 0.5
+    assert f"{(dpn - 0.5) / (base - 0.5) - 1:+.1%}" in page.text
     assert (page.tags.count("svg"), {"script", "i"} & set(page.tags)) == (5, set())
     assert all(link.startswith("#") for link in page.links)
     with pytest.raises(UserError, match="is not a report"):
         write_report(runs, runs[0] / "metrics.json")
+
+
+def test_relaimpr_needs_the_same_rows(runs, tmp_path):
+    """These rows are as many, and have the same labels."""
+    other = changed(rows(400, seed=2), item=rows(400, seed=3)["item"].to_pylist())
+    train(load_job(write_job(tmp_path, test=other), {"model.name": "base"}), tmp_path / "run")
+    write_report([runs[0], tmp_path / "run"], tmp_path / "report.html")
+    text = Page(tmp_path / "report.html").text
+    assert re.findall(r"[-+]\d+\.\d%", text) == ["+0.0%"]
+    assert "run has no RelaImpr, since it was measured on other rows" in text

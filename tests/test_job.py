@@ -26,12 +26,20 @@ from dinrec.trainer.stack import mismatch
         ("features.label.kind=number", "the label can't also be a feature"),
         ("features.age.hash=4", "features.age.kind: this is required"),
         ("data.label.name=x", "label is a value, not a section"),
+        ('data.label=""', "data.label: must name a column"),
         ("train.epochs", "expected KEY=VALUE"),
     ],
 )
 def test_mistakes_are_named(job_file, setting, message):
     with pytest.raises(UserError, match=message):
         load_job(job_file, parse_overrides([setting]))
+
+
+def test_paths_in_set_start_from_the_current_folder(job_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    job = load_job(job_file, parse_overrides(['data.train=["a.csv", "s3://b/c"]', 'train={warm_start="monday"}']))
+    assert (job.data.train, job.train.warm_start) == ([f"{tmp_path}/a.csv", "s3://b/c"], f"{tmp_path}/monday")
+    assert job.data.valid == [f"{job_file.parent}/valid.parquet"]
 
 
 def test_broken_toml_is_named_with_its_line(tmp_path):

@@ -19,7 +19,7 @@ def test_a_stored_run_and_export_open(tmp_path, number, kind):
         archive.extractall(tmp_path, filter="data")
     folder = tmp_path / kind
     expected, run, rows = json.loads((folder / "expected.json").read_text()), folder / "run", folder / "test.parquet"
-    export(run, folder / "again")
+    export(run, folder / "again", with_histories=True)
     for scores in (predict(run, rows), Scorer(folder / "model").score(rows), Scorer(folder / "again").score(rows)):
         assert scores == pytest.approx(expected["stopped"], abs=1e-5)
     assert train(load_job(folder / "job.toml", expected["settings"]), run)["train"]["resumed_from"] == 4

@@ -68,6 +68,7 @@ def test_unseen_ids_share_a_row_that_learnt_from_the_rare_ones(tmp_path):
     first, second, common = scores(tmp_path / "run", unseen)
     assert first == pytest.approx(second, abs=1e-7)
     assert first > 0.7 > 0.3 > common
+    assert result["test"]["unseen_candidates/item"] == pytest.approx(2 / 3)
     row = unseen.to_pylist()[0]
     ids = 2 + len(row["tags"]) + 2 * len(row["clicked"][-12:]) + len(row["bought"])
     assert result["test"]["unseen_share"] == pytest.approx(2 / (3 * ids))

@@ -1,7 +1,7 @@
 """A run's best checkpoint as a folder that scores without torch."""
 
 import logging
-import tempfile
+import re
 import warnings
 from os import PathLike
 from pathlib import Path
@@ -9,8 +9,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from dinrec.inputs.checksums import files_in, seal
 from dinrec.inputs.config import Schema
+from dinrec.inputs.drafts import scratch_in
 from dinrec.inputs.errors import UserError
+from dinrec.inputs.events.histories import HISTORY_FOLDERS, LogFacts
 from dinrec.models.inputs import History, Inputs
 from dinrec.models.ops.dispatch import using
 from dinrec.models.ops.grid import Grid
@@ -25,15 +28,40 @@ from dinrec.trainer.run import Run
 from dinrec.trainer.storage import copy_folder
 from dinrec.trainer.tower import new_tower, widths_of
 
+_OWN_FILES = re.compile(
+    r"(manifest|checksums)\.json|tower\.onnx|tables/(refiner-)?\d+\.safetensors"
+    r"|encoding/(\d+\.(keys|counts)|(encoding|log)\.json|(catalogue|log|log-rests)/(\d+\.bin|arrays\.json))"
+)
 
-def export(run: str | PathLike[str], out: str | PathLike[str], precision: Precision = "float32") -> None:
-    """`precision` is that of the tables. An earlier export at `out` is replaced once the new one is whole."""
+
+def export(
+    run: str | PathLike[str],
+    out: str | PathLike[str],
+    precision: Precision = "float32",
+    *,
+    with_histories: bool = False,
+    unfinished: bool = False,
+) -> None:
+    """`precision` is that of the tables. An earlier export at `out` is replaced once the new one is whole.
+
+    A model of an event log holds its users' events only `with_histories`. A run whose training was cut short is
+    exported only if `unfinished`.
+    """
     source, target = Run(run), Path(out).resolve()
     job = source.job()
-    if target.exists() and not (target.is_dir() and {path.name for path in target.iterdir()} in (set(), _PARTS)):
+    if target.exists() and not _may_replace(target):
         raise UserError(f"{out} holds other files; choose another --out")
     with joined() as ranks:
-        checkpoint, progress = Checkpoints(source.checkpoints, ranks).best()
+        checkpoints = Checkpoints(source.checkpoints, ranks)
+        newest = checkpoints.newest()
+        if not (unfinished or source.finished_after(steps := newest[1].steps)):
+            raise UserError(
+                f"{source.folder} has not finished training: its last checkpoint is of step {steps['train']}. "
+                "The same `dinrec train` command finishes it. To export it as it is, add --unfinished "
+                "(in Python, unfinished=True)."
+            )
+        checkpoint, progress = checkpoints.best(newest)
+    encoding = source.encoding().folder
     manifest = Manifest(
         model=job.model.name,
         step=progress.steps["train"],
@@ -44,21 +72,38 @@ def export(run: str | PathLike[str], out: str | PathLike[str], precision: Precis
         refiner_fields=job.refiner_fields if job.model.refines else [],
     )
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as scratch:
-            (draft := Path(scratch, "new")).joinpath("tables").mkdir(parents=True)
+        with scratch_in(target.parent) as scratch:
+            (draft := scratch / "new").joinpath("tables").mkdir(parents=True)
             _write_tables(checkpoint, job, manifest, draft)
             _write_tower(checkpoint, job, manifest, draft / "tower.onnx")
-            copy_folder(source.folder / "encoding", draft / "encoding")
+            _write_encoding(encoding, job, with_histories, draft / "encoding")
             (draft / NAME).write_text(manifest.model_dump_json(indent=2), "utf-8")
+            seal(draft)
             if target.exists():
-                target.rename(Path(scratch, "old"))
+                target.rename(scratch / "old")
             draft.rename(target)
     except OSError as error:
         raise UserError(f"{out}: can't be written: {error.strerror or error}") from error
 
 
-_PARTS = {NAME, "tables", "tower.onnx", "encoding"}
+def _may_replace(target: Path) -> bool:
+    """An empty folder, or an export that nothing was added to."""
+    if not target.is_dir():
+        return False
+    if not any(target.iterdir()):
+        return True
+    names = [str(path.relative_to(target)) for path in files_in(target)]
+    return "encoding/encoding.json" in names and all(map(_OWN_FILES.fullmatch, names))
+
+
+def _write_encoding(source: Path, job: Job, with_histories: bool, folder: Path) -> None:
+    copy_folder(source, folder, without=() if with_histories else HISTORY_FOLDERS)
+    for path in files_in(folder):  # whatever else lay in the run doesn't travel
+        if not _OWN_FILES.fullmatch(str(path.relative_to(folder.parent))):
+            path.unlink()
+    if job.events:
+        facts = LogFacts.of(source, timed=bool(job.events.time))
+        facts.model_copy(update={"has_events": with_histories}).save(folder)
 
 
 def _without_paths(job: Job) -> Schema:

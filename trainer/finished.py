@@ -36,7 +36,8 @@ def predict(
 ) -> Array | None:
     """The click probability of each row of `data`, in order.
 
-    They are returned, or streamed to the Parquet file `out` as the column `score`, beside the columns to `keep`.
+    They are returned, or streamed to the file `out` as the column `score`, beside the columns to `keep`. It is
+    Parquet unless its name ends in .csv or .tsv, and it replaces only earlier scores.
     """
     files = sources(data)
     with opened(Run(run)) as scorer:
@@ -57,7 +58,7 @@ def held_out_rows(run: Run, encoding: Encoding) -> Iterator[Samples]:
     if job.data and (paths := job.data.test or job.data.valid):
         return encoded(sources(paths), job, encoding, labelled=True)
     if job.events:
-        run.check(job, data := prepare_job(job))
+        run.check(job, data := prepare_job(job, run))
         for name in [name for name in ("test", "valid") if name in data.splits]:
             return held_out(data.splits[name], job.train.seed)
     raise UserError(f"{run.folder}: the job has neither test nor valid rows; name a file with --data")

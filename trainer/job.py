@@ -127,13 +127,16 @@ def _validated(settings: dict[str, Any], path: Path, overrides: Mapping[str, Any
         job = Job.model_validate(settings)
     except ValidationError as error:
         raise UserError("\n".join(f"{path}: {describe_mistake(problem, Job)}" for problem in error.errors())) from error
+    for key in ("label",) if job.data else ("user", "item"):
+        if not getattr(job.source, key):
+            raise UserError(f"{path}: {'data' if job.data else 'events'}.{key}: must name a column, found ''")
     if job.validates or "epochs" in job.train.model_fields_set:
         return job
     return job.model_copy(update={"train": job.train.model_copy(update={"epochs": _EPOCHS_WITHOUT_VALID})})
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
-    """`KEY=VALUE` texts, where the value is TOML and a bare word is a string."""
+    """`KEY=VALUE` texts, where the value is TOML and a bare word is a string. Paths start from the current folder."""
     overrides = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
@@ -143,7 +146,14 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
             overrides[key] = tomllib.loads(f"value = {text}")["value"]
         except tomllib.TOMLDecodeError:
             overrides[key] = text
-    return overrides
+    return {key: _from_here(key, value) for key, value in overrides.items()}
+
+
+def _from_here(key: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _from_here(f"{key}.{name}", item) for name, item in value.items()}
+    section, _, name = key.partition(".")
+    return _anchored(value, Path()) if name in _PATHS.get(section, ()) else value
 
 
 def _copied(value: Any) -> Any:

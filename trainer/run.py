@@ -1,20 +1,24 @@
 """A run folder: the job, its encoding, checkpoints and metrics."""
 
 import json
-import tempfile
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from dinrec.inputs.encoding import Encoding
+from dinrec.inputs.cache import cache_folder, fingerprint
+from dinrec.inputs.checksums import Damaged, verify, verify_files
+from dinrec.inputs.drafts import scratch_in
+from dinrec.inputs.encoding import Encoding, learnt_files
 from dinrec.inputs.errors import UserError
-from dinrec.inputs.prepare import Prepared, cache_folder, fingerprint, prepare
+from dinrec.inputs.fitting import Earlier
+from dinrec.inputs.prepare import Prepared, prepare
 from dinrec.trainer.job import Job, parse_job
 from dinrec.trainer.storage import copy_folder, exclusive, is_local, location, remove, write_whole
 
-FORMAT = 1
+FORMAT = 2
 
 # The data's content is compared instead of its paths.
 _PLACES = {"data": {"train", "valid", "test", "cache"}, "events": {"path", "items", "cache"}}
@@ -42,27 +46,52 @@ class Run:
         self._manifest, self._lock = self.folder / "run.json", self.folder / "lock"
 
     def job(self) -> Job:
-        self._read_manifest()
-        return parse_job((self.folder / "job.toml").read_text("utf-8"), self.folder / "job.toml")
+        manifest, path = self._read_manifest(), self.folder / "job.toml"
+        try:
+            job = parse_job(path.read_text("utf-8"), path)
+        except (OSError, UnicodeError) as error:
+            raise Damaged.at(path) from error
+        if "job" in manifest and (changes := _changes(parse_job(manifest["job"], path), job)):
+            raise Damaged(f"{path} is damaged or was edited: {'; '.join(changes)}")
+        return job
 
     def encoding(self) -> Encoding:
         """It is memory-mapped, so that of a run at a URL is fetched into the cache first."""
         job, folder = self.job(), self.folder / "encoding"
-        if not is_local(folder):
-            folder = cache_folder(None) / "fetched" / fingerprint([str(folder), self._read_manifest()])
-            if not folder.exists():
-                folder.parent.mkdir(exist_ok=True)
-                with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                    copy_folder(self.folder / "encoding", Path(scratch, "draft"))
-                    with suppress(OSError):  # another rank may have been quicker
-                        Path(scratch, "draft").rename(folder)
-        return Encoding(folder, job)
+        if is_local(folder):
+            self._verify_encoding(folder)
+        return Encoding(folder if is_local(folder) else self._fetch_encoding(), job)
+
+    def as_earlier(self, final: bool = False) -> Earlier:
+        return Earlier(self.encoding(), self._encoding_digest(), final)
+
+    def needs_own_encoding(self) -> bool:
+        """Whether the job's data alone may not give the encoding that its checkpoints go with.
+
+        That of a warm start came from another run too, and format 1 read an event log's times less exactly.
+        """
+        if not (self._manifest.exists() and self._has_checkpoints()):
+            return False
+        job, manifest = self.job(), self._read_manifest()
+        if manifest["format"] == 1:
+            return bool(job.train.warm_start or job.events)
+        return bool(parse_job(manifest["job"], self._manifest).train.warm_start)
 
     def metrics(self) -> dict[str, Any]:
         self._read_manifest()
         if not (self.folder / "metrics.json").exists():
             raise UserError(f"{self.folder} has no metrics.json yet: its training has not finished")
-        return json.loads((self.folder / "metrics.json").read_text())
+        try:
+            return json.loads((self.folder / "metrics.json").read_text())
+        except ValueError as error:
+            raise Damaged.at(self.folder / "metrics.json") from error
+
+    def finished_after(self, steps: Mapping[str, int]) -> bool:
+        """Whether training came to its end once it had taken these steps. A later start may have gone on from there."""
+        if not (self.folder / "metrics.json").exists():
+            return False
+        ended = self.metrics()["train"]
+        return bool(ended["steps"] >= steps["train"] and ended["pretrain_steps"] >= steps["pretrain"])
 
     def check(self, job: Job, data: Prepared | None = None) -> None:
         """Refuse a folder that holds anything but an earlier start of this job, on this data."""
@@ -72,9 +101,10 @@ class Run:
             if self.folder.is_file() or (names and not half_made):
                 raise UserError(f"{self.folder} is not a run folder and is not empty; choose another --out")
             return
+        self._read_manifest()  # other programs have a run.json too
         if not self._has_checkpoints():
             return  # Nothing was learnt yet, so a corrected job may take the folder over.
-        changes = _differences(*(j.model_dump(exclude=_MAY_CHANGE) for j in (self.job(), job)))
+        changes = _changes(self.job(), job)
         if not changes and data:
             old, new = self._read_manifest()["data"], data.digests()
             changes = [f"its {name} rows changed" for name in old | new if old.get(name) != new.get(name)]
@@ -93,9 +123,9 @@ class Run:
                 self.check(job, data)
                 write_whole(self.folder / "job.toml", job.to_toml())
                 if not self._has_checkpoints():
-                    write_whole(self._manifest, json.dumps({"format": FORMAT, "data": data.digests()}, indent=2))
-                    remove(self.folder / "encoding")
-                    copy_folder(data.encoding.folder, self.folder / "encoding")
+                    self._set_up(job, data)
+                elif is_local(self.folder) and not self._is_whole(self.folder / "encoding"):
+                    self._copy_encoding(data)
             except BlockingIOError as error:
                 raise UserError(f"{self.folder} is in use by a job that is still running") from error
             except OSError as error:
@@ -105,21 +135,78 @@ class Run:
     def write_metrics(self, metrics: Mapping[str, Any]) -> None:
         write_whole(self.folder / "metrics.json", json.dumps(metrics, indent=2, allow_nan=False) + "\n")
 
+    def _set_up(self, job: Job, data: Prepared) -> None:
+        manifest = {
+            "format": FORMAT,
+            "data": data.digests(),
+            "job": job.to_toml(),
+            "encoding": data.encoding_checksums(),
+        }
+        write_whole(self._manifest, json.dumps(manifest, indent=2))
+        self._copy_encoding(data)
+
+    def _copy_encoding(self, data: Prepared) -> None:
+        remove(folder := self.folder / "encoding")
+        copy_folder(data.encoding.folder, folder)
+        if is_local(folder):
+            self._verify_encoding(folder)
+        elif not (folder / "encoding.json").exists():
+            raise Damaged.at(data.encoding.folder)
+
+    def _fetch_encoding(self) -> Path:
+        source = self.folder / "encoding"
+        folder = cache_folder(None) / "fetched" / fingerprint([str(source), self._read_manifest()])
+        if folder.exists() and not self._is_whole(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+        if not folder.exists():
+            with scratch_in(folder.parent) as scratch:
+                copy_folder(source, scratch / "draft")
+                if not self._is_whole(scratch / "draft"):
+                    raise Damaged.at(source)
+                with suppress(OSError):  # another rank may have been quicker
+                    (scratch / "draft").rename(folder)
+        return folder
+
+    def _verify_encoding(self, folder: Path) -> None:
+        manifest = self._read_manifest()
+        if manifest["format"] == 1:
+            verify_files(folder, learnt_files(folder), self._encoding_digest())
+        else:
+            verify(folder, manifest.get("encoding", {}))
+
+    def _is_whole(self, encoding: Path) -> bool:
+        try:
+            self._verify_encoding(encoding)
+        except Damaged:
+            return False
+        return True
+
+    def _encoding_digest(self) -> str:
+        """`Prepared.digests` puts it after that of the training rows."""
+        return self._read_manifest()["data"]["train"][-16:]
+
     def _has_checkpoints(self) -> bool:
         return any(self.checkpoints.glob("step-*"))
 
     def _read_manifest(self) -> dict[str, Any]:
         try:
             manifest: dict[str, Any] = json.loads(self._manifest.read_text())
-        except (OSError, ValueError) as error:
+            if manifest["format"] > FORMAT:
+                raise UserError(f"{self.folder} has format {manifest['format']}, which needs a newer dinrec")
+            if not isinstance(manifest["data"]["train"], str):
+                raise TypeError("the digest of the training rows is no text")
+        except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{self.folder} is not a run folder: it has no readable run.json") from error
-        if manifest["format"] > FORMAT:
-            raise UserError(f"{self.folder} has format {manifest['format']}, which needs a newer dinrec")
         return manifest
 
 
-def prepare_job(job: Job) -> Prepared:
-    """The job's data. With a warm start, its vocabularies and counts go on from the earlier run's."""
+def prepare_job(job: Job, run: Run | None = None) -> Prepared:
+    """The job's data. With a warm start, its vocabularies and counts go on from the earlier run's.
+
+    Once the job's own `run` has a checkpoint, it needs no other run.
+    """
+    if run and run.needs_own_encoding():
+        return prepare(job, run.as_earlier(final=True))
     if not job.train.warm_start:
         return prepare(job)
 
@@ -135,7 +222,12 @@ def prepare_job(job: Job) -> Prepared:
     earlier = Run(job.train.warm_start)
     if changes := _differences(shape(earlier.job()), shape(job)):
         raise UserError(f"train.warm_start: {earlier.folder} has another model: {'; '.join(changes)}")
-    return prepare(job, earlier.encoding())
+    return prepare(job, earlier.as_earlier())
+
+
+def _changes(before: Job, now: Job) -> list[str]:
+    """Those that a run can't take."""
+    return _differences(before.model_dump(exclude=_MAY_CHANGE), now.model_dump(exclude=_MAY_CHANGE))
 
 
 def _differences(*settings: Mapping[str, Any]) -> list[str]:

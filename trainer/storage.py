@@ -4,7 +4,7 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
@@ -65,16 +65,14 @@ def remove(folder: Path, first: str | None = None) -> None:
             shutil.rmtree(folder)
 
 
-def copy_folder(source: Path, target: Path) -> None:
-    """Of files that never change, so that on one disk both can share them."""
+def copy_folder(source: Path, target: Path, without: Collection[str] = ()) -> None:
+    """Real copies. With links, writing to one folder would change the other."""
     for file in (path for path in source.rglob("*") if path.is_file()):
-        copy = target.joinpath(*file.parts[len(source.parts) :])
-        if is_local(copy):
+        parts = file.parts[len(source.parts) :]
+        if parts[0] in without:
+            continue
+        if is_local(copy := target.joinpath(*parts)):
             copy.parent.mkdir(parents=True, exist_ok=True)
-        with suppress(OSError):
-            if is_local(file) and is_local(copy):
-                copy.hardlink_to(file)
-                continue
         with file.open("rb") as reading, copy.open("wb") as writing:
             shutil.copyfileobj(reading, writing, 1 << 22)
 

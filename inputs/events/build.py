@@ -11,14 +11,18 @@ import pyarrow as pa
 from dinrec.inputs.config import AGE, AGE_ROWS, Schema
 from dinrec.inputs.encoding import Encoding
 from dinrec.inputs.errors import UserError
+from dinrec.inputs.events.carrying import Carrier, Moved
 from dinrec.inputs.events.columns import column_of, context_features, item_features, keyed_samples
 from dinrec.inputs.events.counts import Counter
+from dinrec.inputs.events.histories import Histories, HistoriesWriter, LogFacts
+from dinrec.inputs.events.log import EventLog
 from dinrec.inputs.events.negatives import write_negatives
 from dinrec.inputs.events.sorting import BLOCK_EVENTS, SortedLog
 from dinrec.inputs.events.split import open_splits
 from dinrec.inputs.events.timeline import SPLITS, Timeline, cut_times, lay_out
+from dinrec.inputs.events.times import UNITS, Times, TimeScale, units_of
 from dinrec.inputs.fitting import Fitting, sample_counts
-from dinrec.inputs.keys import NULL_KEY, keys_of
+from dinrec.inputs.keys import NULL_KEY, keys_of, locate
 from dinrec.inputs.mapped import Arrays, ArraysWriter
 from dinrec.inputs.parsing import Parsed, parse_keyed
 from dinrec.inputs.prefetch import ahead
@@ -33,19 +37,30 @@ _ROWS_FOR_UNSEEN = 100_000
 
 def build_events(schema: Schema, files: dict[str, list[File]], fitting: Fitting, folder: Path) -> None:
     (scratch := folder / "scratch").mkdir()
-    encoding = _Builder(schema, SortedLog(schema, files, scratch), fitting, folder).run()
+    earlier = EventLog(schema, fitting.earlier) if fitting.earlier else None
+    exact = earlier.facts.exact if earlier and fitting.final else True
+    encoding = _Builder(schema, SortedLog(schema, files, scratch, exact), fitting, earlier, folder).run()
     shutil.rmtree(scratch)
     train = open_splits(folder, schema, encoding)["train"]
     fitting.count_unseen(train.sampled(_ROWS_FOR_UNSEEN), encoding, len(train) / len(train.spread(_ROWS_FOR_UNSEEN)))
 
 
 class _Builder:
-    def __init__(self, schema: Schema, source: SortedLog, fitting: Fitting, folder: Path) -> None:
+    def __init__(
+        self, schema: Schema, source: SortedLog, fitting: Fitting, earlier: EventLog | None, folder: Path
+    ) -> None:
         assert schema.events
         self.schema, self.config, self.source, self.folder = schema, schema.events, source, folder
-        self.cuts = cut_times(self.config, *source.time_range()) if self.config.cuts else np.empty(0)
+        self.earlier, self.time_range = earlier, source.time_range()
+        self.cuts = cut_times(self.config, *self.time_range) if self.config.cuts else np.empty(0)
         table = source.catalogue()
-        self.item_keys, self.listed = table[0].to_numpy(), table["listed"].to_numpy(zero_copy_only=False)
+        self.item_keys, self.present = table[0].to_numpy(), np.ones(len(table), bool)
+        if earlier:
+            # Items that only the earlier run knew borrow a row until the log is written, and count for nothing.
+            self.item_keys = np.union1d(self.item_keys, earlier.catalogue.group)
+            index, self.present = locate(table[0].to_numpy(), self.item_keys)
+            table = table.take(index)
+        self.listed = table["listed"].to_numpy(zero_copy_only=False) & self.present
         self.catalogue = parse_keyed(keyed_samples(table, item_features(schema), schema), schema)
         self.fitting = fitting
         self.events, self.touched = (ArraysWriter(folder / "scratch" / name) for name in ("events", "touched"))
@@ -71,11 +86,19 @@ class _Builder:
         distinct, index = np.unique(block["item"].to_numpy(), return_inverse=True)
         item = np.searchsorted(self.item_keys, distinct).astype(np.int32)[index]
         label = block["label"].to_numpy() if config.label else None
-        timeline = lay_out(users, time, self._wanted(block), label, self.cuts, config)
+        rest = block["rest"].to_numpy() if self.source.has_rests else None
+        timeline = lay_out(users, time, rest, self._wanted(block), label, self.cuts, config)
         self.events.append(("users",), users[timeline.firsts])
         self.events.append_offsets(("offsets",), timeline.offsets)
         self.events.append(("time",), time[timeline.remembered])
         self.events.append(("item",), item[timeline.remembered])
+        if rest is not None:
+            self.events.append(("rest",), rest[timeline.remembered])
+        if self.earlier:
+            self.events.append(("began", "time"), time[timeline.firsts])
+            self.events.append(
+                ("began", "rest"), (np.zeros(len(time), np.int16) if rest is None else rest)[timeline.firsts]
+            )
         pointers = {"item": item, "end": timeline.end + self.remembered, "length": timeline.length.astype(np.int32)}
         context = keyed_samples(block, context_features(self.schema), self.schema)
         context = replace(
@@ -110,10 +133,12 @@ class _Builder:
             ages = Parsed(self.catalogue.samples.take(np.arange(0)), {AGE: np.arange(AGE_ROWS, dtype=np.uint64)}, {})
             self.fitting.add(ages, {AGE: self.ages * config.samples_per_target})
         encoding = self.fitting.finish()
-        self._write_log(self.events.finish(), encoding)
+        moved = self._write_log(self.events.finish(), encoding)
         for name, store in stores.items():
             if len(store):
                 chunks = store.shuffled() if name == "train" else store.in_order()
+                if moved:
+                    chunks = (moved.repoint(chunk, config.max_length) for chunk in chunks)
                 write_store(
                     ahead(lambda keyed: encoding.encode(parse_keyed(keyed, self.schema)), chunks), self.folder / name
                 )
@@ -160,7 +185,7 @@ class _Builder:
     def _write_negatives(self) -> Array:
         """Training draws from the items known by then, and the others from all. Returns what training expects."""
         touched, draws = self.touched.finish(), np.concatenate(self.draws)
-        weights = 1 + self.popularity.astype(np.int64) * (self.config.sampling == "popularity")
+        weights = self.present + self.popularity.astype(np.int64) * (self.config.sampling == "popularity")
         for period in (1, 2):
             write_negatives(touched, period, weights, draws, self.folder / f"{SPLITS[period]}-negatives")
         return write_negatives(touched, 0, weights * self.trained_on, draws, self.folder / "train-negatives")
@@ -181,20 +206,57 @@ class _Builder:
             self.catalogue._replace(samples=replace(samples, numbers=samples.numbers[self.trained_on])), counts
         )
 
-    def _write_log(self, events: Arrays, encoding: Encoding) -> None:
+    def _write_log(self, events: Arrays, encoding: Encoding) -> Moved | None:
         """Beside the encoding, since scoring needs the log too."""
-        catalogue: Samples = encoding.encode(self.catalogue)
-        write_store([replace(catalogue, group=self.item_keys)], encoding.folder / "catalogue")
-        writer = ArraysWriter(encoding.folder / "log")
+        config, earlier = self.config, self.earlier
+        has_rests = self.source.has_rests or bool(earlier and earlier.facts.has_rests)
+        LogFacts(times=self._time_scale(events), exact=self.source.exact, has_rests=has_rests).save(encoding.folder)
+        catalogue = replace(encoding.encode(self.catalogue), group=self.item_keys)
+        if not earlier:
+            write_store([catalogue], encoding.folder / "catalogue")
+            self._write_events(events, catalogue, encoding, encoding.folder)
+            return None
+        carrier = Carrier(earlier.encoding, encoding)
+        catalogue = carrier.catalogue(earlier.catalogue, catalogue, ~(self.listed if config.items else self.present))
+        write_store([catalogue], encoding.folder / "catalogue")
+        new = self._write_events(events, catalogue, encoding, self.folder / "scratch")
+        # Without times nothing tells which of a returning user's events the new log repeats, so none is kept.
+        began = Times(events["began", "time"], events["began", "rest"])
+        began = began if config.time else Times.coarse(np.full(self.users, -np.inf))
+        writer = HistoriesWriter(encoding.folder, has_rests)
+        moved = carrier.histories(earlier.histories, new, began, config.max_length, writer)
+        writer.finish()
+        return moved
+
+    def _write_events(self, events: Arrays, catalogue: Samples, encoding: Encoding, folder: Path) -> Histories:
+        writer = HistoriesWriter(folder, self.source.has_rests)
         for start in range(0, max(self.users + 1, self.remembered), BLOCK_EVENTS):
             piece = {name: array[start : start + BLOCK_EVENTS] for name, array in events.under().items()}
-            for name in ("users", "offsets", "time"):
-                writer.append((name,), piece[name])
-            for name, rows in catalogue.ids.items():
-                writer.append(("fields", name), rows[piece["item"]])
+            fields = {name: rows[piece["item"]] for name, rows in catalogue.ids.items()}
             if self.config.behaviour:
-                writer.append(
-                    ("fields", self.config.behaviour), encoding.rows(self.config.behaviour, piece["behaviour"])
-                )
+                fields[self.config.behaviour] = encoding.rows(self.config.behaviour, piece["behaviour"])
+            writer.append(piece, fields)
             events.release()
-        writer.finish()
+        return writer.finish()
+
+    def _time_scale(self, events: Arrays) -> TimeScale | None:
+        scale = None
+        if self.config.time:
+            scale = TimeScale.of(events["time",] if self.remembered else np.array(self.time_range))
+            scale = scale.including(*self.time_range)
+            events.release()
+        if self.earlier and self.fitting.final:
+            return self.earlier.facts.times
+        first, last = units_of(np.array(self.time_range)).tolist()
+        if scale and 0 < first < last and self.time_range[1] / last < 3 * self.time_range[0] / first:
+            raise UserError(
+                f"events.time: the column {self.config.time!r} mixes {UNITS[first]} ({scale.earliest:.19g}) with "
+                f"{UNITS[last]} ({scale.latest:.19g}); write all times in one unit"
+            )
+        if not self.earlier:
+            return scale
+        before = self.earlier.facts.times
+        old, new = (each.unit if each else "missing" for each in (before, scale))
+        if old != new:
+            raise UserError(f"train.warm_start: that run's times are {old}, and this log's are {new}; write them alike")
+        return scale.including(before.earliest, before.latest) if scale and before else None

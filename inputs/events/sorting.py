@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from dinrec.inputs.config import Schema
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.events.columns import column_of, context_features, item_features, keyed_columns, present_keys
+from dinrec.inputs.events.times import read_times
 from dinrec.inputs.limits import cpu_count, memory_limit
 from dinrec.inputs.prefetch import ahead
 from dinrec.inputs.reading import columns
@@ -35,8 +36,11 @@ def _resources() -> tuple[int, int]:
 
 
 class SortedLog:
-    def __init__(self, schema: Schema, files: dict[str, list[File]], scratch: Path) -> None:
+    def __init__(self, schema: Schema, files: dict[str, list[File]], scratch: Path, exact: bool) -> None:
         assert schema.events
+        self.exact = exact
+        self.has_rests = False
+        """Whether some time is finer than a float64. The blocks then have a column `rest`."""
         self._schema, self._events, self._side = schema, schema.events, files.get("items")
         described = item_features(schema)
         in_side = has_columns(self._side[0], described, schema.events) if self._side else []
@@ -86,8 +90,11 @@ class SortedLog:
 
     def blocks(self) -> Iterator[pa.RecordBatch]:
         """The events by user, time and file order, in blocks that hold whole users."""
-        unwanted = ", ".join(["file_row_number", *(column_of(name, self._schema) for name in self._from_log)])
-        query = f"SELECT * EXCLUDE ({unwanted}) FROM log ORDER BY who, time, file_row_number"
+        unwanted = ["file_row_number", *(column_of(name, self._schema) for name in self._from_log)]
+        if self._events.time and not self.has_rests:
+            unwanted.append("rest")
+        order = "who, time, rest" if self.has_rests else "who, time"
+        query = f"SELECT * EXCLUDE ({', '.join(unwanted)}) FROM log ORDER BY {order}, file_row_number"
         pending: list[pa.RecordBatch] = []
         for batch in self._db.sql(query).to_arrow_reader(BLOCK_EVENTS):
             users = batch["who"].to_numpy()
@@ -116,10 +123,13 @@ class SortedLog:
         clock = events.time and Clock(events.time, events.day_first, partial(read, files, wanted, events))
 
         def convert(chunk: Chunk) -> dict[str, object]:
+            times = read_times(chunk, clock, self.exact) if clock else None
+            if times and times.rest.any():
+                self.has_rests = True
             return {
                 "who": present_keys(chunk, events.user),
                 "item": present_keys(chunk, events.item),
-                **({"time": clock(chunk)} if clock else {}),
+                **({"time": times.value, "rest": times.rest} if times else {}),
                 **({"label": columns.labels(chunk, events.label)} if events.label else {}),
                 **keyed_columns(chunk, features, self._schema),
             }

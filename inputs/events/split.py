@@ -22,6 +22,7 @@ class EventSplit(Split):
     def __init__(self, folder: Path, log: EventLog, unit: int) -> None:
         self._targets, self._log, self.unit = Store(folder), log, unit
         self._negatives = Negatives(folder.with_name(f"{folder.name}-negatives")) if unit > 1 else None
+        self._held_out = folder.name != "train"
         self._salt = SPLITS.index(folder.name) << 56
         self.digest = self._targets.digest
 
@@ -37,7 +38,9 @@ class EventSplit(Split):
             dice = scramble(scramble(rows[drawn] + self._salt) + np.uint64(draw))
             items[drawn] = self._negatives.draw(targets.group[owner[drawn]].astype(np.int64), dice)
         samples = self._log.assemble(targets.take(owner), self._log.catalogue.take(items), targets.pointers, owner)
-        return replace(samples, label=samples.label * (slot == 0), weight=weight)
+        # Keys say which rows two runs were measured on, whatever their vocabularies.
+        keys = {"item_key": self._log.catalogue.group[items]} if self._held_out else {}
+        return replace(samples, label=samples.label * (slot == 0), weight=weight, pointers=keys)
 
     def weights(self, rows: Array) -> Array:
         if self._negatives is None:
@@ -46,7 +49,7 @@ class EventSplit(Split):
         return ((rows % self.unit == 0) | (self._negatives.free[users] > 0)).astype(np.float32)
 
     def release(self) -> None:
-        self._log.release()
+        self._log.histories.release()
         if self._negatives:
             self._negatives.release()
 
@@ -58,7 +61,7 @@ class EventSplit(Split):
         return end - length, length
 
     def events(self, history: str) -> dict[str, Array]:
-        return self._log.fields
+        return self._log.histories.fields
 
 
 def open_splits(folder: Path, schema: Schema, encoding: Encoding) -> dict[str, Split]:

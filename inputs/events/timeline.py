@@ -35,15 +35,20 @@ class Timeline(NamedTuple):
 
 
 def lay_out(
-    user: Array, time: Array, wanted: Array, label: Array | None, cuts: Array, config: EventsConfig
+    user: Array, time: Array, rest: Array | None, wanted: Array, label: Array | None, cuts: Array, config: EventsConfig
 ) -> Timeline:
-    """For events sorted by user and time, of which `wanted` have a behaviour that is to be predicted."""
+    """For events sorted by user and time, of which `wanted` have a behaviour that is to be predicted.
+
+    `rest` is as in `Times`, or None if all are zero.
+    """
     new_user = np.append(True, user[1:] != user[:-1])
     firsts, user = np.flatnonzero(new_user), np.cumsum(new_user) - 1
     remembered = np.ones(len(user), bool) if label is None else (label == 1) | ~wanted
     before = offsets_of(remembered)
     # Events at the target's own time, such as the rest of its basket, stay out of its history.
     new_moment = new_user | np.append(True, time[1:] != time[:-1])
+    if rest is not None:
+        new_moment[1:] |= rest[1:] != rest[:-1]
     end = np.maximum.accumulate(np.where(new_moment, before[:-1], 0))
     offsets = np.append(before[firsts], before[-1])
     length = np.minimum(end - offsets[user], config.max_length)

@@ -5,10 +5,14 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import xxhash
 
+from dinrec.inputs.cache import fingerprint
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.raw import raw_from_log, raw_from_row, row_of
+from dinrec.inputs.reading.columns import ids
 from dinrec.inputs.reading.files import sources
+from dinrec.inputs.reading.stream import read
 from dinrec.inputs.samples import Array, Samples
 from dinrec.inputs.scores import probability
 from dinrec.models.din import DIN
@@ -35,6 +39,8 @@ class Analysis:
     """AUC from each power of two up to the next, and at 0."""
     by_frequency: dict[int, float] = field(default_factory=dict)
     examples: list[dict[str, Any]] = field(default_factory=list)
+    rows: str | None = None
+    """Stands for the rows that its metrics are of. None if they are gone or have changed."""
     problem: str | None = None
     """Why the rows could not be scored."""
 
@@ -62,6 +68,10 @@ def _score(analysis: Analysis, scorer: Scorer, run: Run) -> None:
         if sum(map(len, chunks)) == ROWS:
             break
     logit, label, weight, length, frequency = map(np.concatenate, zip(*columns, strict=True))
+    reported = analysis.metrics["test"] or analysis.metrics["valid"]
+    if reported and _are_of(reported, logit, label, weight):
+        arrays = _item_keys(job, item, chunks), label, weight
+        analysis.rows = fingerprint([reported["rows"], *(xxhash.xxh3_64_hexdigest(a.tobytes()) for a in arrays)])
     tenths = [rows for rows in np.array_split(np.argsort(logit), 10) if weight[rows].any()]
     analysis.calibration = [
         (
@@ -83,6 +93,26 @@ def _score(analysis: Analysis, scorer: Scorer, run: Run) -> None:
             explain_sample(scorer, sample, raw) | {"row": row}
             for row, sample, raw in zip(rows, samples, raws, strict=True)
         ]
+
+
+def _are_of(reported: dict[str, Any], logit: Array, label: Array, weight: Array) -> bool:
+    """Whether these are still the rows that training measured. Of more than `ROWS`, there is no telling."""
+    if len(label) == ROWS:
+        return True
+    again = measure(logit, label, weight, None)
+    return bool(again["rows"] == reported["rows"] and abs(again["logloss"] - reported["logloss"]) < 1e-4)
+
+
+def _item_keys(job: Job, item: str, chunks: list[Samples]) -> Array:
+    """The candidates, whatever the run's vocabulary made of them."""
+    if not job.data:
+        return np.concatenate([chunk.pointers["item_key"] for chunk in chunks])
+    keys = np.empty(0, np.uint64)
+    for chunk in read(sources(job.data.test or job.data.valid), [item], job.data):
+        keys = np.append(keys, ids(chunk, item).each())
+        if len(keys) >= ROWS:
+            break
+    return keys[:ROWS]
 
 
 def _auc_by(sizes: Array, logit: Array, label: Array, weight: Array) -> dict[int, float]:

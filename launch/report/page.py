@@ -55,8 +55,10 @@ def write_report(runs: Sequence[str | PathLike[str]], out: str | PathLike[str]) 
 
 
 def _gain(analysis: Analysis, base: Analysis) -> float | None:
-    split = "test" if base.metrics["test"] else "valid"
-    auc, base_auc = ((a.metrics[split] or {}).get("auc") for a in (analysis, base))
+    """Only between runs that were measured on the same rows."""
+    if analysis is not base and (analysis.rows is None or analysis.rows != base.rows):
+        return None
+    auc, base_auc = ((a.metrics["test"] or a.metrics["valid"] or {}).get("auc") for a in (analysis, base))
     return relative_improvement(auc, base_auc) if auc and base_auc and base_auc > 0.5 else None
 
 

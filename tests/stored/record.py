@@ -40,15 +40,15 @@ def record(job_file, settings):
     """A run that stopped early, its export, its scores, and its scores once it has finished."""
     folder, rows = job_file.parent, job_file.with_name("test.parquet")
     train(load_job(job_file, settings | {"train.max_steps": 4}), folder / "run")
-    export(folder / "run", folder / "model", "float32")
+    export(folder / "run", folder / "model", "float32", with_histories=True)
     shutil.copytree(folder / "run", finished := folder / "finished")
     train(load_job(job_file, settings), finished)
     scores = {"stopped": predict(folder / "run", rows).tolist(), "finished": predict(finished, rows).tolist()}
     (folder / "expected.json").write_text(json.dumps({"settings": settings, **scores}))
     shutil.rmtree(finished)
     shutil.rmtree(folder / "run/tensorboard")
-    resolved = folder / "run/job.toml"
-    resolved.write_text(resolved.read_text().replace(str(folder), ".."))
+    for resolved in (folder / "run/job.toml", folder / "run/run.json"):
+        resolved.write_text(resolved.read_text().replace(str(folder), ".."))
 
 
 if __name__ == "__main__":

@@ -73,10 +73,15 @@ class Checkpoints:
             raise UserError(f"{self.folder}: every checkpoint is damaged")
         return None
 
-    def best(self) -> tuple[Checkpoint, Progress]:
-        """The checkpoint that validated best, or without validation the last."""
+    def newest(self) -> tuple[Checkpoint, Progress]:
+        """Like `latest`, where there must be one."""
         if not (latest := self.latest()):
             raise UserError(f"{self.folder.parent} has no checkpoint yet")
+        return latest
+
+    def best(self, latest: tuple[Checkpoint, Progress] | None = None) -> tuple[Checkpoint, Progress]:
+        """The checkpoint that validated best, or without validation the last."""
+        latest = latest or self.newest()
         ranked = [self._of_step(validation.step) for validation in latest[1].ranked()]
         if ranked[:1] != [latest[0].folder]:
             for path, progress in self._intact(self.ranks.from_leader(lambda: [p for p in ranked if p.exists()])):
