@@ -77,6 +77,8 @@ def test_the_report_stands_alone_and_users_text_stays_text(runs, tmp_path):
     assert base > 0.5
     assert f"{(dpn - 0.5) / (base - 0.5) - 1:+.1%}" in page.text
     assert (page.tags.count("svg"), {"script", "i"} & set(page.tags)) == (5, set())
+    html = (tmp_path / "report.html").read_text().partition("<h2>Attention in")[2]
+    assert (html.count('<div class="scroll">'), 'class="grid"' in html) == (3, False), "examples lie below one another"
     assert all(link.startswith("#") for link in page.links)
     with pytest.raises(UserError, match="is not a report"):
         write_report(runs, runs[0] / "metrics.json")

@@ -119,6 +119,7 @@ def test_a_given_history_is_sorted_and_cut_at_each_candidates_time(tmp_path):
     assert events_of(samples, "item") == [rows_of(data, "item", items) for items in seen]
     ages = [[int(1 + 2 * np.log2(1 + t - times[i])) for i in items] for t, items in zip(asked, seen, strict=True)]
     assert events_of(samples, "(age)") == ages
+    assert events_of(requests.encode({"item": [], "time": []}, [{"item": 3, "time": START}], {}), "item") == [[]]
     for given in (history, None):  # without a time, ages count from the log's end
         assert events_of(requests.encode(given, [{"item": 3}], {"user": 1}), "(age)") == [[12, 11, 9, 1]]
 

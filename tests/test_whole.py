@@ -232,6 +232,8 @@ def test_the_server_takes_any_time_and_says_what_it_did_not_know(tmp_path, monke
         assert (answer["unseen_candidates"]["item"], answer["unknown_user"]) == (1, False)
         assert rank(user="nobody")["unknown_user"]
         assert "times are seconds since 1970" in rank(time=5)["detail"]
+        for bad in (10**30, -(10**19), 2**63 - 1, 1e300, "", "soon", "9" * 19, None, True):
+            assert "time" in rank(time=bad)["detail"]
         assert client.get(f"http://127.0.0.1:{port}/schema").json()["times"]["earliest"] == START
         with socket.create_connection(("127.0.0.1", port), timeout=20) as stalled:
             stalled.sendall(b"POST /rank HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{")
