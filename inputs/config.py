@@ -32,16 +32,29 @@ class Source(Section):
 
     columns: list[str] | None = None
     """The columns' names, for files without a header."""
-    separator: str | None = Field(None, min_length=1, max_length=1)
-    """What stands between columns; a comma, tab, semicolon or bar is found without it."""
+    separator: str | None = Field(None, min_length=1, max_length=100)
+    """What stands between columns; a comma, tab, semicolon, bar, `::` or Hive's ^A is found without it."""
+    quoting: bool | None = None
+    """False if quotes are ordinary characters, and true if cells in quotes may hold lines that look like rows."""
     list_separator: str | None = Field(None, min_length=1)
     """What stands between the ids of a list written as text."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark, which settles numbers such as 1,234."""
     encoding: str = "utf-8"
     """The encoding of CSV files."""
+    plain_ids: Names = []
+    """Columns whose values are ids as they stand, though they look like slates, vectors or several values in one."""
+    reading_format: Literal[1, 2] = 2
+    """The rules by which values become ids. Runs and exports of dinrec 0.2 keep 1, which their vocabularies follow."""
     cache: str | None = None
     """The folder for encoded data; `dinrec` in the user's cache folder if unset."""
+
+    @field_validator("separator")
+    @classmethod
+    def _within_a_line(cls, separator: str | None) -> str | None:
+        if separator and set(separator) & set('\r\n"'):
+            raise ValueError("a separator can't hold a line break or a double quote")
+        return separator
 
     @field_validator("encoding")
     @classmethod

@@ -63,7 +63,10 @@ def parse_chunk(schema: Schema, labelled: bool, chunk: Chunk) -> Parsed:
         bags[name] = Lists(offsets_of(lengths), {name: coded(name, ids)})
     histories = {}
     for name, history in schema.histories.items():
-        lists = {column: columns.id_lists(chunk, column, history.max_length) for column in history.columns}
+        lists = {
+            column: columns.id_lists(chunk, column, history.max_length, feature)
+            for column, feature in history.columns.items()
+        }
         lengths = _common_lengths(chunk, {column: lengths for column, (_, lengths) in lists.items()})
         values = {feature: coded(feature, lists[column][0]) for column, feature in history.columns.items()}
         histories[name] = Lists(offsets_of(np.minimum(lengths, history.max_length)), values)

@@ -10,8 +10,7 @@ from dinrec.inputs.config import AGE, Schema
 from dinrec.inputs.encoding import Encoding
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.keys import NULL_KEY
-from dinrec.inputs.reading import columns, spelling
-from dinrec.inputs.reading.chunk import Chunk
+from dinrec.inputs.reading import columns
 from dinrec.inputs.reading.files import File, InMemory, find
 from dinrec.inputs.reading.stream import read
 from dinrec.inputs.samples import Samples
@@ -40,7 +39,8 @@ def raw_from_row(files: Sequence[File | InMemory], schema: Schema, row: int) -> 
         row -= len(chunk.rows)
     histories = {}
     for name, history in schema.histories.items():
-        fields = [_list_in(chunk, column, row)[-history.max_length :] for column in history.columns]
+        cells = [columns.split(chunk, column, feature)[0][row] for column, feature in history.columns.items()]
+        fields = [(cell.as_py() or [])[-history.max_length :] for cell in cells]
         events = zip(*fields, strict=True)
         histories[name] = [dict(zip(schema.fields(name), map(_shown, ids), strict=True)) for ids in events]
     return {"candidate": {name: _shown(chunk.rows[name][row].as_py()) for name in linked}, "histories": histories}
@@ -85,12 +85,6 @@ def _names(field: str, rows: list[int], schema: Schema, encoding: Encoding) -> d
                 if not sought:
                     break
     return names
-
-
-def _list_in(chunk: Chunk, column: str, row: int) -> list[Any]:
-    lists = columns.plain(chunk, column)
-    lists = spelling.split_lists(lists, chunk.options.list_separator) if columns.is_text(lists) else lists
-    return lists[row].as_py() or []
 
 
 def _shown(value: Any) -> Any:

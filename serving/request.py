@@ -1,6 +1,7 @@
 """One history with many candidates, through the encoding that training used."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from dinrec.inputs.events.columns import context_features
 from dinrec.inputs.events.log import EventLog
 from dinrec.inputs.parsing import parse_chunk
 from dinrec.inputs.reading.chunk import Chunk
+from dinrec.inputs.reading.tables import as_array, as_list, as_table, is_null, is_table
 from dinrec.inputs.samples import Samples
 
 
@@ -34,6 +36,8 @@ class Requests:
         else:
             self.required, self.optional = kinds, {}
             self.history = {column: "id" for history in schema.histories.values() for column in history.columns}
+        # One request is too little evidence that ids which training took are slates or vectors.
+        self._options = schema.source.model_copy(update={"plain_ids": [*kinds, *self.optional, *self.history]})
 
     def encode(
         self,
@@ -42,10 +46,12 @@ class Requests:
         context: Mapping[str, Any],
     ) -> Samples:
         """Without a history, a model of an event log takes its user's from that log."""
-        columns = self._columns(candidates, context)
+        candidates = _rows(candidates)
+        columns = self._columns(candidates, _mapping(context, "context"))
+        events = {} if history is None else _mapping(history, "history")
         if history is not None or not self._log:
-            _require_keys("history", history or {}, self.history, self.history)
-        lists = {name: _array(values, self.history[name]) for name, values in (history or {}).items()}
+            _require_keys("history", events, self.history, self.history)
+        lists = {name: _array(_events(values, name), self.history[name]) for name, values in events.items()}
         if self._log:
             return self._from_log(self._log, columns, None if history is None else lists)
         for name, values in lists.items():  # the first row alone has it
@@ -81,7 +87,7 @@ class Requests:
         return log.after(self._chunk("history", history), self._chunk("request", columns))
 
     def _chunk(self, name: str, columns: dict[str, pa.Array]) -> Chunk:
-        return Chunk(pa.record_batch(columns), name, self._schema.source)
+        return Chunk(pa.record_batch(columns), name, self._options)
 
 
 def _require_keys(place: str, given: Mapping[str, Any], known: Mapping[str, str], required: Mapping[str, str]) -> None:
@@ -91,17 +97,29 @@ def _require_keys(place: str, given: Mapping[str, Any], known: Mapping[str, str]
         raise UserError(f"{place}.{missing[0]}: this is required")
 
 
+def _rows(candidates: Any) -> list[Mapping[str, Any]]:
+    """Candidates come as a list of mappings, or as a table or a frame with a row for each."""
+    if is_table(candidates):
+        return as_table(candidates).to_pylist()
+    rows = as_list(candidates, "candidates")
+    return [row if isinstance(row, dict) else _mapping(row, f"candidates.{i}") for i, row in enumerate(rows)]
+
+
+def _mapping(given: Any, place: str) -> Mapping[str, Any]:
+    if hasattr(given, "columns") and is_table(given):
+        return as_table(given).to_pydict()
+    if not hasattr(given, "items"):
+        raise UserError(f"{place}: expected a mapping of columns to values, found {given!r:.100}")
+    return dict(given.items())
+
+
+def _events(values: Any, column: str) -> list[Any]:
+    """A null list is empty, as in a file."""
+    return [] if is_null(values) else as_list(values, f"history.{column}")
+
+
 def _array(values: Sequence[Any], kind: str) -> pa.Array:
-    """An id is its text, so ids of mixed types or of any size can all go as text."""
-    try:
-        return pa.array(values, pa.float64() if kind == "number" else None)
-    except (pa.ArrowException, OverflowError):
-        if kind == "bag":
-            return pa.array([None if bag is None else list(map(_text, bag)) for bag in values])
-        return pa.array(list(map(_text, values)), pa.string())
-
-
-def _text(value: Any) -> str | None:
-    if isinstance(value, bool):
-        return str(value).lower()
-    return None if value is None else str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    if kind == "number":
+        with suppress(pa.ArrowException, OverflowError):
+            return pa.array(values, pa.float64())
+    return as_array(values)

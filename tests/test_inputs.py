@@ -23,9 +23,9 @@ from dinrec.trainer import load_job
 from jobs import changed, command, rows, write_job
 
 
-def keys(values, kind=None):
+def keys(values, kind=None, **options):
     return (
-        columns.ids(chunk.Chunk(pa.record_batch({"id": pa.array(values, kind)}), "file", Source()), "id")
+        columns.ids(chunk.Chunk(pa.record_batch({"id": pa.array(values, kind)}), "file", Source(**options)), "id")
         .each()
         .tolist()
     )
@@ -50,7 +50,11 @@ def test_different_ids_stay_different():
         None,
         *(str(2**n + d) for n in (53, 63) for d in (0, 1)),
     ]
-    assert len(set(keys([*texts, str(-(2**63)), str(2**64 - 1)]))) == len(texts) + 2
+    texts += [str(-(2**63)), str(2**64 - 1), "NA", "None", "1.10", "1.1", "1.000", "1.250", "t", "true"]
+    assert len(set(keys(texts, reading_format=1))) == len(texts)
+    respelt = {"1.0": "1", " 1": "1", "": None}
+    assert keys(list(respelt)) == keys(list(respelt.values()))
+    assert len(set(keys(texts))) == len(texts) - len(respelt)
 
 
 @given(st.integers(-(2**63), 2**64 - 1) | st.integers(-100, 100) | st.integers(10**18 - 2, 10**18 + 2))

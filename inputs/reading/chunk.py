@@ -1,8 +1,8 @@
 """What every format's reader gives, and the limits that they share."""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import pyarrow as pa
@@ -33,10 +33,12 @@ class Chunk:
     first_row: int = 0
     lines: Array | None = None
     """For a text file, each row's line."""
+    decimal_mark: Callable[[str, pa.Array], str | None] | None = None
+    """For a column's text, the decimal mark that rows outside this chunk show, where it needs one."""
 
     def piece(self, start: int, length: int) -> "Chunk":
         lines = None if self.lines is None else self.lines[start:]
-        return Chunk(self.rows.slice(start, length), self.path, self.options, self.first_row + start, lines)
+        return replace(self, rows=self.rows.slice(start, length), first_row=self.first_row + start, lines=lines)
 
     def error(self, column: str, problem: str, row: int | None = None) -> UserError:
         at = "" if row is None else f", row {self.first_row + row + 1}"

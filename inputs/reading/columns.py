@@ -10,8 +10,9 @@ import pyarrow.compute as pc
 
 from dinrec.inputs.config import MAX_LIST_LENGTH
 from dinrec.inputs.keys import keys_of
-from dinrec.inputs.reading import spelling
+from dinrec.inputs.reading import format1, lists, spelling, tables
 from dinrec.inputs.reading.chunk import Chunk
+from dinrec.inputs.reading.compound import compound_value
 from dinrec.inputs.reading.spelling import Misspelt
 from dinrec.inputs.samples import Array, offsets_of, ranges
 
@@ -50,34 +51,48 @@ def numbers(chunk: Chunk, column: str) -> Array:
 def ids(chunk: Chunk, column: str) -> Ids:
     """One id, which may be null, per row."""
     with placed(chunk, column):
-        return _factorize(plain(chunk, column), chunk.lines is not None)
+        return _factorize(chunk, column, plain(chunk, column))
 
 
-def id_lists(chunk: Chunk, column: str, keep: int | None = None) -> tuple[Ids, Array]:
-    """The last `keep` ids of each row's list, joined, and each list's whole length. A null list is empty."""
-    lists, written = plain(chunk, column), chunk.lines is not None
-    if is_text(lists):
-        with placed(chunk, column):
-            lists, written = spelling.split_lists(lists, chunk.options.list_separator), True
-    if pa.types.is_null(lists.type):
-        lists = lists.cast(pa.list_(pa.int64()))
-    if not isinstance(lists, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
-        raise chunk.error(column, f"expected a list of ids in each row, found {lists.type}")
-    lengths = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
-    values, kept = lists.flatten(), np.minimum(lengths, keep or MAX_LIST_LENGTH)
+def id_lists(chunk: Chunk, column: str, keep: int | None = None, feature: str | None = None) -> tuple[Ids, Array]:
+    """The last `keep` ids of each row's list, joined, and each list's whole length. A null list is empty.
+
+    A history names the `feature` whose ids it holds.
+    """
+    cells, bare = split(chunk, column, feature)
+    lengths = pc.list_value_length(cells).fill_null(0).to_numpy().astype(np.int64)
+    values, kept = cells.flatten(), np.minimum(lengths, keep or MAX_LIST_LENGTH)
     if (cut := kept < lengths).any():
         if keep is None:
             raise chunk.error(column, f"a bag holds at most {MAX_LIST_LENGTH:,} ids", int(cut.argmax()))
         values = values.take(ranges(offsets_of(lengths)[1:] - kept, kept))
     with placed(chunk, column, kept):
-        return _factorize(values, written), lengths
+        return _factorize(chunk, column, values, listed=True, bare=bare), lengths
+
+
+def split(chunk: Chunk, column: str, feature: str | None = None) -> tuple[pa.Array, bool]:
+    """The column as Arrow lists, and whether they were text with no brackets."""
+    cells, separator = plain(chunk, column), chunk.options.list_separator
+    if is_text(cells):
+        with placed(chunk, column):
+            if chunk.options.reading_format == 1:
+                return format1.split_lists(cells, separator), False
+            return lists.split_lists(cells, separator, plain(chunk, feature) if feature else None)
+    if not pa.types.is_nested(cells.type) and pc.all(cells.is_null(nan_is_null=True), min_count=0).as_py():
+        return pa.nulls(len(cells), pa.list_(pa.int64())), False
+    if not tables.is_list(cells):
+        raise chunk.error(column, f"expected a list of ids in each row, found {cells.type}")
+    if pa.types.is_nested(cells.type.value_type):
+        raise chunk.error(column, f"each item of a list must be one id, found {cells.type.value_type}")
+    return cells, False
 
 
 def floats(chunk: Chunk, column: str) -> Array:
     values = plain(chunk, column)
     if is_text(values):
         with placed(chunk, column):
-            values = spelling.parse_numbers(values, chunk.options.decimal)
+            mark = chunk.decimal_mark(column, values) if chunk.decimal_mark else chunk.options.decimal
+            values = spelling.parse_numbers(values, mark)
     try:
         return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
@@ -86,9 +101,7 @@ def floats(chunk: Chunk, column: str) -> Array:
 
 def plain(chunk: Chunk, column: str) -> pa.Array:
     """The column, without the layouts that only store it differently."""
-    values = chunk.rows[column]
-    values = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
-    return values.cast(pa.string()) if pa.types.is_string_view(values.type) else values
+    return tables.plain(chunk.rows[column])
 
 
 def is_text(values: pa.Array) -> bool:
@@ -113,24 +126,51 @@ def placed(chunk: Chunk, column: str, lengths: Array | None = None) -> Iterator[
         raise chunk.error(column, problem, row) from None
 
 
-def _factorize(values: pa.Array, written: bool) -> Ids:
-    """Only the distinct values are looked at closely. `written` ids come from text that has no types."""
-    if pa.types.is_dictionary(values.type):
-        values = values.dictionary_decode()
-    if isinstance(values, pa.ExtensionArray):
-        values = values.storage
-    if pa.types.is_nested(values.type):
-        raise Misspelt(None, f'expected single ids, found {values.type}; a list is a history or kind = "bag"')
-    encoded = pc.dictionary_encode(values.cast(pa.int64()) if pa.types.is_null(values.type) else values, "encode")
-    distinct, codes = encoded.dictionary, encoded.indices.to_numpy().copy()
+def _factorize(chunk: Chunk, column: str, values: pa.Array, *, listed: bool = False, bare: bool = False) -> Ids:
+    """Only the distinct values are looked at closely. They are the column's cells, or the items of its lists."""
+    distinct, codes = _distinct(values)
     try:
         if pa.types.is_floating(distinct.type):
             distinct = _whole(distinct)
-        elif written and is_text(distinct):
+        elif chunk.options.reading_format == 1:
+            written = chunk.lines is not None or (listed and is_text(plain(chunk, column)))
+            distinct = format1.clean_ids(distinct) if written and is_text(distinct) else distinct
+        elif is_text(distinct):
             distinct = spelling.clean_ids(distinct)
+            if column not in chunk.options.plain_ids and (found := compound_value(distinct, listed=listed, bare=bare)):
+                at, problem = found
+                remedy = "If these are real ids, name the column in `plain_ids`"
+                raise Misspelt(at, f"{distinct[at].as_py()!r:.100} {problem}. {remedy}")
+        else:
+            distinct = _as_written(distinct, values.type)
     except Misspelt as error:
         raise Misspelt(int(np.argmax(codes == error.args[0])), error.args[1]) from None
     return Ids(keys_of(distinct), codes)
+
+
+def _distinct(values: pa.Array) -> tuple[pa.Array, Array]:
+    """The distinct values, null among them, and each value's index into those."""
+    if pa.types.is_dictionary(values.type):
+        used, codes = _distinct(values.indices)
+        return values.dictionary.take(used), codes
+    if isinstance(values, pa.ExtensionArray):
+        values = values.storage
+    if pa.types.is_nested(values.type):
+        remedy = 'a list is a history or kind = "bag", and a slate needs a row for each shown item'
+        raise Misspelt(None, f"expected single ids, found {values.type}; {remedy}")
+    encoded = pc.dictionary_encode(values.cast(pa.int64()) if pa.types.is_null(values.type) else values, "encode")
+    return encoded.dictionary, encoded.indices.to_numpy().copy()
+
+
+def _as_written(ids: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Decimals, times and UUIDs as a text file has them, whatever their scale or unit."""
+    if kind == pa.uuid():
+        digits = pa.array([value and value.hex() for value in ids.to_pylist()], pa.string())
+        return pc.replace_substring_regex(digits, "^(.{8})(.{4})(.{4})(.{4})", r"\1-\2-\3-\4-")
+    if pa.types.is_decimal(ids.type) or pa.types.is_timestamp(ids.type):
+        text = pc.replace_substring_regex(ids.cast(pa.string()), r"^0E[-+]\d+$", "0")
+        return pc.replace_substring_regex(text, r"\.0*$|(\.\d*[1-9])0+$", r"\1")
+    return ids
 
 
 def _whole(values: pa.Array) -> pa.Array:
@@ -141,5 +181,6 @@ def _whole(values: pa.Array) -> pa.Array:
     if not good.all():
         at = int(np.argmin(good))
         rule = f"an id stored as {values.type} must be a whole number up to {exact:.0f}"
-        raise Misspelt(at, f"{rule}, found {numbers[at]}; store ids as integers or text")
+        remedy = "store ids as integers or text, and a vector as columns of numbers"
+        raise Misspelt(at, f"{rule}, found {numbers[at]}; {remedy}")
     return pa.array(np.nan_to_num(numbers).astype(np.int64), mask=missing)

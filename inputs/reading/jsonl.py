@@ -50,7 +50,9 @@ class JsonLinesReader:
             try:
                 objects.append(json.loads(text, **how))
             except (ValueError, RecursionError) as error:
-                raise UserError(f"{self._path}: line {line} is not valid JSON: {error}") from error
+                raise UserError(
+                    f"{self._path}: line {line} is not valid JSON, which each line must be: {error}"
+                ) from error
             if not isinstance(objects[-1], dict):
                 raise UserError(f"{self._path}: line {line} is not a JSON object; JSON Lines has one on each line")
         return objects
@@ -70,7 +72,7 @@ class JsonLinesReader:
     def _as_text(self, texts: list[bytes], lines: Array, columns: Sequence[str]) -> pa.RecordBatch:
         rows, arrays = self._objects(texts, lines, parse_int=str, parse_float=str, parse_constant=str), {}
         for name in columns:
-            values = [json.dumps(value) if isinstance(value := row.get(name), bool) else value for row in rows]
+            values = [_without_booleans(row.get(name)) for row in rows]
             lists = any(isinstance(value, list) for value in values)
             try:
                 arrays[name] = pa.array(values, pa.list_(pa.string()) if lists else pa.string())
@@ -80,3 +82,9 @@ class JsonLinesReader:
                 place = f"column {name!r}, lines {lines[0]} to {lines[-1]}"
                 raise UserError(f"{self._path}: {place}: expected values or flat lists: {error}") from error
         return pa.record_batch(arrays)
+
+
+def _without_booleans(value: Any) -> Any:
+    if isinstance(value, list):
+        return [json.dumps(item) if isinstance(item, bool) else item for item in value]
+    return json.dumps(value) if isinstance(value, bool) else value

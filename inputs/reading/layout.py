@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from dinrec.inputs.config import Source
 from dinrec.inputs.reading.chunk import MAX_ROW_BYTES, simplified
+from dinrec.inputs.reading.separators import delimiter_for
 
-_SEPARATORS = ",\t;|"
+_SEPARATORS = (",", "\t", ";", "|", "\x01", "::")
 _ROWS = 200
 
 
@@ -34,7 +35,8 @@ def find_layout(head: str, wanted: Sequence[str], options: Source) -> Layout:
     """The row that names most of the `wanted` columns is the header. Failing that, the rows' shape decides."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     lines = re.findall(r"[^\r\n]*(?:\r\n|\r|\n|$)", head)[: 10 * _ROWS]
-    tables = {sep: list(islice(_rows(lines, sep), _ROWS)) for sep in options.separator or _SEPARATORS}
+    separators = [options.separator] if options.separator else _SEPARATORS
+    tables = {sep: list(islice(_rows(lines, sep, options.quoting), _ROWS)) for sep in separators}
     sought = set(map(simplified, wanted))
 
     def matches(row: _Row) -> int:
@@ -63,8 +65,10 @@ def find_layout(head: str, wanted: Sequence[str], options: Source) -> Layout:
     return Layout(separator, [f"column_{i + 1}" for i in range(width)], body[0].first_line, named=False)
 
 
-def _rows(lines: list[str], separator: str) -> Iterator[_Row]:
-    reader, first = csv.reader(lines, delimiter=separator), 0
+def _rows(lines: list[str], separator: str, quoting: bool | None) -> Iterator[_Row]:
+    delimiter, first = delimiter_for(separator), 0
+    swapped = (line.replace(separator, delimiter) for line in lines)
+    reader = csv.reader(swapped, delimiter=delimiter, quoting=csv.QUOTE_NONE if quoting is False else csv.QUOTE_MINIMAL)
     with suppress(csv.Error):
         for cells in reader:
             if any(cells := [cell.strip() for cell in cells]):

@@ -5,12 +5,16 @@ from contextlib import suppress
 import pyarrow as pa
 import pyarrow.compute as pc
 
-MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"])
+MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "<na>"])
+TWO_WAYS = r"^\s*[-+\x{2212}]?[1-9]\d{0,2}[.,]\d{3}\s*$"
+"""A number such as 1.250, whose mark may be the decimal one or may set off thousands."""
+_NULL_IDS = pa.array(["", "\\N", "NULL", "NaN", "nan", "<NA>", "#N/A"])
+"""What tools write for null. Words such as NA and None are real ids too often."""
 _TRUE, _FALSE = pa.array(["true", "yes"]), pa.array(["false", "no"])
 _NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?)$"
 _GROUPED = r"^[-+]?[1-9]\d{0,2}(\%s\d{3})+(\%s\d*)?$"
 _THOUSANDS = r"[ \x{a0}\x{202f}\x{2019}']"
-_LIST_SEPARATORS = "^|;,"
+_LIST_SEPARATORS = "^|;,\x02"
 
 
 class Misspelt(Exception):
@@ -54,13 +58,24 @@ def parse_numbers(text: pa.Array, decimal: str | None) -> pa.Array:
 
 
 def clean_ids(text: pa.Array) -> pa.Array:
-    """Without spaces around them, and without the ".0" that a DataFrame gives the integers of a column with gaps."""
+    """One spelling for each id: no spaces around it, 7 for 7.0, true for True, and null for an empty one."""
+    if pc.all(pc.ascii_is_decimal(text)).as_py():
+        return text
     text = pc.utf8_trim_whitespace(text)
     if pc.any(pc.match_substring(text, ".")).as_py():
-        if (at := first(pc.match_substring_regex(text, r"^\d\.\d+[eE]\+\d+$"))) is not None:
-            raise Misspelt(at, f"the id {text[at].as_py()!r} has lost digits, as spreadsheets round long numbers")
-        text = pc.replace_substring_regex(text, r"^(0|-?[1-9]\d*)\.0$", r"\1")
-    return pc.if_else(pc.equal(text, ""), None, text)
+        refuse_rounded(text)
+        # Beside an id such as 1.250, 1.000 is a thousand and not one.
+        grouped = pc.and_not(pc.match_substring_regex(text, TWO_WAYS), pc.ends_with(text, "000")).true_count
+        zeros = "(0{0,2}|0{4,})" if grouped else "0*"
+        text = pc.replace_substring_regex(text, rf"^(0|-?[1-9]\d*)\.{zeros}$", r"\1")
+    if (capitals := pc.is_in(text, pa.array(["True", "TRUE", "False", "FALSE"]))).true_count:
+        text = pc.if_else(capitals, pc.ascii_lower(text), text)
+    return pc.if_else(pc.is_in(text, _NULL_IDS), None, text)
+
+
+def refuse_rounded(ids: pa.Array) -> None:
+    if (at := first(pc.match_substring_regex(ids, r"^\d\.\d+[eE]\+\d+$"))) is not None:
+        raise Misspelt(at, f"the id {ids[at].as_py()!r} has lost digits, as spreadsheets round long numbers")
 
 
 def unbracketed(text: pa.Array) -> pa.Array:
@@ -88,9 +103,7 @@ def list_separator(text: pa.Array) -> str | None:
     return " "
 
 
-def split_lists(text: pa.Array, separator: str | None) -> pa.Array:
-    """An empty cell is an empty list."""
-    text = unbracketed(text)
-    separator = separator or list_separator(text) or ","
+def split(text: pa.Array, separator: str) -> pa.Array:
+    """An empty cell is a null list."""
     text = pc.if_else(pc.equal(text, ""), None, text)
     return pc.utf8_split_whitespace(text) if separator == " " else pc.split_pattern(text, separator)

@@ -1,30 +1,38 @@
 """Streaming columns out of files of any format."""
 
+import bz2
+import gzip
 import logging
 import lzma
 import re
+import shutil
+import tempfile
 import time
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
+from functools import partial
+from typing import IO
 
 import pyarrow as pa
 
 from dinrec.inputs.config import Source
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.reading.chunk import MAX_ROW_BYTES, Chunk, Reader, simplified
+from dinrec.inputs.reading.decimals import DecimalMarks
 from dinrec.inputs.reading.delimited import DelimitedReader
-from dinrec.inputs.reading.files import File, InMemory
+from dinrec.inputs.reading.files import PARQUET_MAGIC, File, InMemory
 from dinrec.inputs.reading.jsonl import JsonLinesReader
 from dinrec.inputs.reading.parquet import ParquetReader, TableReader
 
 log = logging.getLogger("dinrec")
 
 _SECONDS_BETWEEN_LINES = 10
-_ABOVE_JSON = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|(?:#|//|```).*\n)*+(?=\{|\[[{\r\n])")
+_ABOVE_JSON = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|(?:#|//|```).*\n)*+(?=\{|\[\s*[{\r\n])")
 """A byte order mark, blank lines and comments."""
+_UNPACKING = (gzip.GzipFile, bz2.BZ2File, lzma.LZMAFile, zipfile.ZipExtFile)
 _DAMAGE = (pa.ArrowException, OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
@@ -33,30 +41,36 @@ def read(
 ) -> Iterator[Chunk]:
     """`columns` under the names asked for, and those of `optional` that a file has, a few megabytes at a time."""
     total, last_line = 0, time.monotonic()
+    marks = DecimalMarks(files, options, lambda file, column: read([file], columns, options, [column]))
+    if options.reading_format == 1:
+        files = sorted(files, key=lambda file: getattr(file, "listed", 0))
     for file in files:
         with opened(file, columns, options) as reader:
             partitions, first_row = getattr(file, "partitions", {}), 0
             names = [*reader.names, *(name for name in partitions if name not in reader.names)]
-            found = {name: match for name in (*columns, *optional) if (match := _match(name, names, file.path))}
+            found = {name: match for name in (*columns, *optional) if (match := _match(name, names, file.name))}
             if missing := [name for name in columns if name not in found]:
-                raise _missing(missing[0], names, file.path)
+                raise _missing(missing[0], names, file.name)
             stored = [name for name in dict.fromkeys(found.values()) if name in reader.names]
+            semicolons = isinstance(reader, DelimitedReader) and reader.layout.separator == ";"
+            settled = options.decimal or options.reading_format == 1
+            decimal_mark = None if settled else partial(marks.settle, file, semicolons)
             for rows, lines in reader.batches(stored):
                 arrays = {
                     name: rows[match] if match in stored else pa.repeat(pa.scalar(partitions[match], "str"), len(rows))
                     for name, match in found.items()
                 }
-                yield Chunk(pa.record_batch(arrays), file.path, options, first_row, lines)
+                yield Chunk(pa.record_batch(arrays), file.name, options, first_row, lines, decimal_mark)
                 first_row, total = first_row + len(rows), total + len(rows)
                 if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-                    log.info("%s rows read, now in %s", f"{total:,}", file.path)
+                    log.info("%s rows read, now in %s", f"{total:,}", file.name)
                     last_line = time.monotonic()
 
 
 def has_columns(file: File, columns: Sequence[str], options: Source) -> list[str]:
     """Those of `columns` that the file has."""
     with opened(file, columns, options) as reader:
-        return [name for name in columns if _match(name, list({*reader.names, *file.partitions}), file.path)]
+        return [name for name in columns if _match(name, list({*reader.names, *file.partitions}), file.name)]
 
 
 @contextmanager
@@ -68,17 +82,32 @@ def opened(file: File | InMemory, wanted: Sequence[str], options: Source) -> Ite
     try:
         with file.open() as stream:
             head = stream.read(4)
-            parquet = head == b"PAR1" or file.path.endswith(".parquet")
+            parquet = head == PARQUET_MAGIC or file.path.endswith(".parquet")
             head += b"" if parquet else stream.read(MAX_ROW_BYTES)
         with file.open() as stream:
             if parquet:
-                yield ParquetReader(stream)
+                with _seekable(stream) as whole:
+                    yield ParquetReader(whole)
             elif above := _ABOVE_JSON.match(head):
-                yield JsonLinesReader(stream, file.path, wanted, 1 + stream.read(above.end()).count(b"\n"))
+                if head[above.end() :].startswith(b"["):
+                    remedy = "write JSON Lines, an object on each line, as `jq -c '.[]'` does"
+                    raise UserError(f"{file.name}: is one JSON array; {remedy}")
+                yield JsonLinesReader(stream, file.name, wanted, 1 + stream.read(above.end()).count(b"\n"))
             else:
-                yield DelimitedReader(stream, head, file.path, wanted, options)
+                yield DelimitedReader(stream, head, file.name, wanted, options)
     except _DAMAGE as error:
-        raise UserError(f"{file.path}: can't be read; is it truncated or damaged? {error}") from error
+        raise UserError(f"{file.name}: can't be read; is it truncated or damaged? {error}") from error
+
+
+@contextmanager
+def _seekable(stream: IO[bytes]) -> Iterator[IO[bytes]]:
+    """Parquet is read from its end and out of order, so a compressed one is first unpacked to a temporary file."""
+    if not isinstance(stream, _UNPACKING) and stream.seekable():
+        yield stream
+        return
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(stream, copy)
+        yield copy
 
 
 def _match(column: str, names: Sequence[str], path: str) -> str | None:

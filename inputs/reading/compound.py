@@ -1,0 +1,64 @@
+"""Values that hold more than an id. Read as ids, nearly all would be different, and none would match a candidate."""
+
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_SAMPLE = 500
+_BETWEEN = r"[\s,;|^\x02]+"
+_FRACTION = r"[-+]?\d*\.\d+(e[-+]?\d+)?"
+_SHOWN = r"[^\s,;|^]+[-:][01]"
+_WEIGHTED = rf"""[^:,;|^]+(:\s?|\x03){_FRACTION}"""
+
+
+class _Kind(NamedTuple):
+    item: str
+    """What an item of a list looks like."""
+    cell: str
+    """What a whole cell looks like, where a job takes it for one id."""
+    evidence: int
+    """How many different values must look so. A few fractions may be ratings, for example."""
+    problem: str
+
+
+_PACKED = r"\w+:[^:#&]+([#&;|,]\w+:[^:#&]+)+"
+_KINDS = (
+    _Kind(_PACKED, _PACKED, 1, "packs several fields into one value; give each field a column of its own"),
+    _Kind(
+        _WEIGHTED,
+        rf"{_WEIGHTED}({_BETWEEN}{_WEIGHTED})+",
+        1,
+        "pairs ids with weights, which a bag doesn't take; keep the ids alone",
+    ),
+    _Kind(
+        _SHOWN,
+        rf"{_SHOWN}({_BETWEEN}{_SHOWN})+",
+        10,
+        "looks like a slate of items with their labels; give each shown item a row of its own",
+    ),
+    _Kind(
+        _FRACTION,
+        rf"[\[({{]?\s*{_FRACTION}({_BETWEEN}{_FRACTION}){{2,}}\s*[\])}}]?",
+        21,
+        'looks like part of a vector of numbers; give each number a column with kind = "number"',
+    ),
+)
+
+
+def compound_value(distinct: pa.Array, *, listed: bool, bare: bool) -> tuple[int, str] | None:
+    """The index of an example and its problem, if most of the ids are compound. `bare` lists have no brackets."""
+    sample = distinct[:_SAMPLE]
+    if not pc.any(pc.match_substring_regex(sample, r"[-:.,;|^\x02\x03]")).as_py():
+        return None
+    for kind in _KINDS:
+        alike = pc.match_substring_regex(sample, f"^({kind.item if listed else kind.cell})$")
+        # Some items of real lists may end like a slate's, but not all.
+        share = 1.0 if listed and kind.item == _SHOWN else 0.6
+        if alike.true_count >= max(kind.evidence, share * (len(sample) - sample.null_count)):
+            return pc.index(alike, True).as_py(), kind.problem
+    if bare:
+        several = pc.match_substring_regex(sample, r"[^\s][,;|^\x02\x03][^\s]")
+        if several.true_count > len(sample) / 2:
+            return pc.index(several, True).as_py(), "holds several values, but each item of a list must be one id"
+    return None
