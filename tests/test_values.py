@@ -2,7 +2,9 @@
 
 import csv
 import json
+import unicodedata
 from decimal import Decimal
+from functools import partial
 from uuid import UUID
 
 import numpy as np
@@ -87,7 +89,7 @@ IDS = {
 SPELLINGS = {
     "integers": [int, float, str, "{}.0".format, " {} ".format, lambda n: Decimal(f"{n}.0000000000"), np.int64],
     "booleans": [bool, str, json.dumps, lambda flag: str(flag).upper(), np.bool_],
-    "words": [str, " {} ".format],
+    "words": [str, " {} ".format, partial(unicodedata.normalize, "NFD")],
 }
 
 
@@ -255,6 +257,12 @@ def test_na_is_an_event_only_where_it_is_a_candidate():
         assert understood(parse_chunk(SCHEMA, False, Chunk(rows, "file", Source())))[0][2] == events
 
 
+def test_genres_that_are_one_id_in_the_candidate_are_one_in_its_history():
+    rows = pa.record_batch({"item": ["a|b"], "tags": [""], "clicked": ["a|b^c|d"], "price": [1]})
+    parsed = parse_chunk(SCHEMA, False, Chunk(rows, "file", Source(list_separator="^")))
+    assert understood(parsed)[0][2] == [key("a|b"), key("c|d")]
+
+
 SLATES = [f"N{i}-1 N{i + 1}-0 N{i + 2}-0" for i in range(12)]
 VECTORS = [str([i + 0.25, -i - 0.5, i + 0.75]) for i in range(30)]
 PACKED = ["item:3#cate:1;item:4#cate:2", "item:5#cate:1"]
@@ -286,7 +294,9 @@ def test_lists_of_more_than_ids_are_refused(cells, options, message):
         lists_in(cells, **options)
 
 
-@pytest.mark.parametrize("cells", [SLATES, VECTORS, PACKED, WEIGHTED])
+@pytest.mark.parametrize(
+    "cells", [SLATES, VECTORS, PACKED, WEIGHTED, ["a,b;c,d", "a;b,c"], ["1,000", "1,001", "12,345"]]
+)
 def test_compound_cells_are_ids_only_if_the_job_says_so(cells):
     with pytest.raises(UserError, match="plain_ids"):
         columns.ids(chunk_of(cells), "c")

@@ -23,6 +23,9 @@ class _Kind(NamedTuple):
 
 
 _PACKED = r"\w+:[^:#&]+([#&;|,]\w+:[^:#&]+)+"
+_SEVERAL = r"[^\s][,;|^\x02\x03][^\s]"
+_TWO_LEVELS = r"^\S*[^\s,](,\S*[;|^]|[;|^]\S*,)\S+$"
+_THOUSANDS = r"^[1-9]\d{0,2}([,. '\x{a0}\x{202f}]\d{3})+$"
 _KINDS = (
     _Kind(_PACKED, _PACKED, 1, "packs several fields into one value; give each field a column of its own"),
     _Kind(
@@ -49,6 +52,8 @@ _KINDS = (
 def compound_value(distinct: pa.Array, *, listed: bool, bare: bool) -> tuple[int, str] | None:
     """The index of an example and its problem, if most of the ids are compound. `bare` lists have no brackets."""
     sample = distinct[:_SAMPLE]
+    if not listed and (at := _with_thousands(distinct)) is not None:
+        return at, "looks like a number with thousands marks, which no list or request would match; save it without"
     if not pc.any(pc.match_substring_regex(sample, r"[-:.,;|^\x02\x03]")).as_py():
         return None
     for kind in _KINDS:
@@ -57,8 +62,17 @@ def compound_value(distinct: pa.Array, *, listed: bool, bare: bool) -> tuple[int
         share = 1.0 if listed and kind.item == _SHOWN else 0.6
         if alike.true_count >= max(kind.evidence, share * (len(sample) - sample.null_count)):
             return pc.index(alike, True).as_py(), kind.problem
-    if bare:
-        several = pc.match_substring_regex(sample, r"[^\s][,;|^\x02\x03][^\s]")
+    if bare or not listed:
+        several = pc.match_substring_regex(sample, _SEVERAL if listed else _TWO_LEVELS)
         if several.true_count > len(sample) / 2:
-            return pc.index(several, True).as_py(), "holds several values, but each item of a list must be one id"
+            return pc.index(several, True).as_py(), "holds several values for an event, where each needs one id"
     return None
+
+
+def _with_thousands(distinct: pa.Array) -> int | None:
+    """A spreadsheet saves a column as it shows it: 999, and then 1,000."""
+    if not pc.all(pc.match_substring_regex(distinct[:20], rf"^\d{{1,3}}$|{_THOUSANDS}")).as_py():
+        return None
+    grouped = pc.match_substring_regex(distinct, _THOUSANDS)
+    others = pc.and_not(pc.invert(grouped), pc.match_substring_regex(distinct, r"^\d{1,3}$"))
+    return pc.index(grouped, True).as_py() if grouped.true_count >= 3 and not others.true_count else None

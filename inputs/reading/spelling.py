@@ -1,5 +1,6 @@
 """Numbers, ids and lists as people write them in text."""
 
+import unicodedata
 from contextlib import suppress
 
 import pyarrow as pa
@@ -61,7 +62,7 @@ def clean_ids(text: pa.Array) -> pa.Array:
     """One spelling for each id: no spaces around it, 7 for 7.0, true for True, and null for an empty one."""
     if pc.all(pc.ascii_is_decimal(text)).as_py():
         return text
-    text = pc.utf8_trim_whitespace(text)
+    text = _composed(pc.utf8_trim_whitespace(text))
     if pc.any(pc.match_substring(text, ".")).as_py():
         refuse_rounded(text)
         # Beside an id such as 1.250, 1.000 is a thousand and not one.
@@ -71,6 +72,15 @@ def clean_ids(text: pa.Array) -> pa.Array:
     if (capitals := pc.is_in(text, pa.array(["True", "TRUE", "False", "FALSE"]))).true_count:
         text = pc.if_else(capitals, pc.ascii_lower(text), text)
     return pc.if_else(pc.is_in(text, _NULL_IDS), None, text)
+
+
+def _composed(text: pa.Array) -> pa.Array:
+    """Unicode's NFC. macOS often saves a letter and its accent as two characters, and Korean as its parts."""
+    if pc.all(pc.string_is_ascii(text), min_count=0).as_py():
+        return text
+    apart = pc.match_substring_regex(text, r"[\pM\x{1100}-\x{11ff}]").fill_null(False)
+    joined = [unicodedata.normalize("NFC", word) for word in text.filter(apart).to_pylist()]
+    return pc.replace_with_mask(text, apart, pa.array(joined, text.type))
 
 
 def refuse_rounded(ids: pa.Array) -> None:

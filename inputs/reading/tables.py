@@ -123,6 +123,6 @@ def _text(value: Any) -> str | None:
         return json.dumps(list(map(_text, value)))
     if isinstance(value, bool | np.bool_):
         return str(value).lower()
-    if isinstance(value, float | np.floating) and float(value).is_integer() and abs(value) <= _EXACT_FLOATS:
+    if isinstance(value, float | np.floating) and float(value).is_integer() and abs(float(value)) <= _EXACT_FLOATS:
         return str(int(value))
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
