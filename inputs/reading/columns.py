@@ -62,7 +62,7 @@ def id_lists(chunk: Chunk, column: str, keep: int | None = None, feature: str | 
     cells, bare = split(chunk, column, feature)
     if bare and feature and is_text(candidates := plain(chunk, feature)):
         # Genres such as Action|Comedy are commonly one id, and then are one in the history too.
-        bare = not pc.any(pc.match_substring(candidates, "|")).as_py()
+        bare = not spelling.contains(candidates, "|")
     lengths = pc.list_value_length(cells).fill_null(0).to_numpy().astype(np.int64)
     values, kept = cells.flatten(), np.minimum(lengths, keep or MAX_LIST_LENGTH)
     if (cut := kept < lengths).any():

@@ -31,7 +31,7 @@ class DecimalMarks:
 
     def settle(self, file: File | InMemory, semicolons: bool, column: str, text: pa.Array) -> str | None:
         """The mark for these values of `file`, or None where they need no help or nothing helps."""
-        if _mark_of(text[:_GLANCE]) or pc.all(pc.ascii_is_decimal(text)).as_py():
+        if pc.all(pc.ascii_is_decimal(text)).as_py() or _mark_of(text[:_GLANCE]):
             return None
         at = first(pc.match_substring_regex(text, TWO_WAYS))
         if at is None or _mark_of(text):

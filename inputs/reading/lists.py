@@ -21,6 +21,7 @@ _COMMAS_SUFFICE = r"""^(?:(?:'[^',\\]*'|"[^",\\]*"|[^\s,'"]+)(?:,\s*|$))*$"""
 _SPACED = r"^((-?\d[\d.e+-]*|True|False|None|nan|\.\.\.)(\s+|$))*$"
 """NumPy puts only spaces between numbers, booleans and nulls."""
 _NULL_ITEMS = pa.array(["None", "null", "NA"])
+_LONGEST_NULL = max(map(len, spelling.MISSING.to_pylist()))
 _MARK = "\x1f"
 _ESCAPE = re.compile(r"(?:\\u[0-9a-fA-F]{4})+|\\x[0-9a-fA-F]{2}|\\.")
 
@@ -28,7 +29,7 @@ _ESCAPE = re.compile(r"(?:\\u[0-9a-fA-F]{4})+|\\x[0-9a-fA-F]{2}|\\.")
 def split_lists(text: pa.Array, separator: str | None, candidates: pa.Array | None = None) -> tuple[pa.Array, bool]:
     """Each cell's list, and whether the lists were bare. A history's `candidates` show which words are real ids."""
     text = pc.utf8_trim_whitespace(text)
-    text = pc.if_else(_is_null(text, candidates), None, text)
+    text = spelling.nulled(text, _is_null(text, candidates))
     inside = _inside_brackets(text)
     if inside is None:
         return spelling.split(text, separator or spelling.list_separator(text) or ","), True
@@ -44,7 +45,8 @@ def split_lists(text: pa.Array, separator: str | None, candidates: pa.Array | No
 
 def _is_null(text: pa.Array, candidates: pa.Array | None) -> pa.Array:
     """Cells such as null, None or \\N. R's NA may also be a real id, such as Namibia's code."""
-    null = spelling.is_missing(pc.utf8_slice_codeunits(text, 0, 8))
+    short = pc.less_equal(pc.binary_length(text), _LONGEST_NULL).fill_null(False)
+    null = pc.replace_with_mask(short, short, spelling.is_missing(text.filter(short)))
     named_na = pc.equal(text, "NA").fill_null(False)
     if not named_na.true_count:
         return null
@@ -63,6 +65,8 @@ def _inside_brackets(text: pa.Array) -> pa.Array | None:
     square = pc.and_(opened, pc.ends_with(text, "]"))
     if square.true_count and not square.false_count:
         return pc.utf8_trim_whitespace(pc.utf8_slice_codeunits(text, 1, -1))
+    if not any(pc.ends_with(text, bracket).true_count for bracket in "])}"):
+        return None
     if pc.all(pc.match_substring_regex(text, _ENCLOSED)).as_py():
         text = pc.replace_substring_regex(text, r"^(integer|character)\(0\)$", "()")  # R's empty vectors
         text = pc.replace_substring_regex(text, _OPENING, "", max_replacements=1)
@@ -76,15 +80,15 @@ def _inside_brackets(text: pa.Array) -> pa.Array | None:
 
 def _split_printed(inside: pa.Array, separator: str | None) -> pa.Array:
     """The items keep their quotes. A job's `list_separator` may be meant for its other columns."""
-    quoted = pc.any(pc.match_substring_regex(inside, "['\"]")).as_py()
+    quoted = spelling.contains(inside, "'", '"')
     if quoted and pc.all(pc.match_substring_regex(inside, _COMMAS_SUFFICE)).as_py():
         return spelling.split(inside, ",")
     if quoted and pc.all(pc.match_substring_regex(inside, _QUOTED_LIST)).as_py():
         marked = pc.replace_substring_regex(inside, rf"({_ITEM})\s*,?\s*", rf"\1{_MARK}")
         return spelling.split(pc.utf8_rtrim(marked, _MARK), _MARK)
-    if separator == " " and pc.any(pc.match_substring(inside, ",")).as_py():
+    if separator == " " and spelling.contains(inside, ","):
         separator = ","
-    if separator not in (None, ",", " ") and not pc.any(pc.match_substring(inside, separator)).as_py():
+    if separator and separator not in (",", " ") and not spelling.contains(inside, separator):
         separator = None
     if separator in (None, ",") and pc.all(pc.match_substring_regex(inside, _SPACED)).as_py():
         separator = " "

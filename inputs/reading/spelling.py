@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "<na>"])
 TWO_WAYS = r"^\s*[-+\x{2212}]?[1-9]\d{0,2}[.,]\d{3}\s*$"
 """A number such as 1.250, whose mark may be the decimal one or may set off thousands."""
-_NULL_IDS = pa.array(["", "\\N", "NULL", "NaN", "nan", "<NA>", "#N/A"])
+_CAPITALS = ["True", "TRUE", "False", "FALSE"]
+_NULL_IDS = ["", "\\N", "NULL", "NaN", "nan", "<NA>", "#N/A"]
 """What tools write for null. Words such as NA and None are real ids too often."""
 _TRUE, _FALSE = pa.array(["true", "yes"]), pa.array(["false", "no"])
 _NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?)$"
@@ -29,6 +30,16 @@ def first(flags: pa.Array) -> int | None:
 
 def is_missing(text: pa.Array) -> pa.Array:
     return pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(text.fill_null(""))), MISSING)
+
+
+def nulled(text: pa.Array, flags: pa.Array) -> pa.Array:
+    """Null where a flag is set. Usually none is, and nothing is copied."""
+    return pc.if_else(flags, None, text) if flags.true_count else text
+
+
+def contains(text: pa.Array, *pieces: str) -> bool:
+    """Whether any value has any of the pieces."""
+    return any(pc.match_substring(text, piece).true_count for piece in pieces)
 
 
 def parse_numbers(text: pa.Array, decimal: str | None) -> pa.Array:
@@ -60,18 +71,19 @@ def parse_numbers(text: pa.Array, decimal: str | None) -> pa.Array:
 
 def clean_ids(text: pa.Array) -> pa.Array:
     """One spelling for each id: no spaces around it, 7 for 7.0, true for True, and null for an empty one."""
-    if pc.all(pc.ascii_is_decimal(text)).as_py():
+    if pc.all(pc.ascii_is_decimal(text[:100])).as_py() and pc.all(pc.ascii_is_decimal(text)).as_py():
         return text
     text = _composed(pc.utf8_trim_whitespace(text))
-    if pc.any(pc.match_substring(text, ".")).as_py():
+    if contains(text, "."):
         refuse_rounded(text)
         # Beside an id such as 1.250, 1.000 is a thousand and not one.
         grouped = pc.and_not(pc.match_substring_regex(text, TWO_WAYS), pc.ends_with(text, "000")).true_count
         zeros = "(0{0,2}|0{4,})" if grouped else "0*"
         text = pc.replace_substring_regex(text, rf"^(0|-?[1-9]\d*)\.{zeros}$", r"\1")
-    if (capitals := pc.is_in(text, pa.array(["True", "TRUE", "False", "FALSE"]))).true_count:
-        text = pc.if_else(capitals, pc.ascii_lower(text), text)
-    return pc.if_else(pc.is_in(text, _NULL_IDS), None, text)
+    if not pc.is_in(text, pa.array(_CAPITALS + _NULL_IDS)).true_count:
+        return text
+    text = pc.if_else(pc.is_in(text, pa.array(_CAPITALS)), pc.ascii_lower(text), text)
+    return nulled(text, pc.is_in(text, pa.array(_NULL_IDS)))
 
 
 def _composed(text: pa.Array) -> pa.Array:
@@ -115,5 +127,5 @@ def list_separator(text: pa.Array) -> str | None:
 
 def split(text: pa.Array, separator: str) -> pa.Array:
     """An empty cell is a null list."""
-    text = pc.if_else(pc.equal(text, ""), None, text)
+    text = nulled(text, pc.equal(text, ""))
     return pc.utf8_split_whitespace(text) if separator == " " else pc.split_pattern(text, separator)
