@@ -205,6 +205,14 @@ class Schema(Section):
         columns = {name: name for name in fields if name in self.named("id")}
         return {"events": HistoryConfig(columns=columns, max_length=events.max_length)}
 
+    def in_reading_format(self, number: int) -> Self:
+        source = self.source.model_copy(update={"reading_format": number})
+        return self.model_copy(update={"data" if self.data else "events": source})
+
+    def as_stored(self) -> Self:
+        """A stored schema states its reading format, unless it is from before there was more than one."""
+        return self if "reading_format" in self.source.model_fields_set else self.in_reading_format(1)
+
     def named(self, *kinds: str) -> list[str]:
         """The features of these kinds, in the job's order."""
         return [name for name, feature in self.all_features.items() if feature.kind in kinds]

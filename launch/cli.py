@@ -79,6 +79,7 @@ def train(
     from dinrec.trainer.run import Run, prepare_job
 
     job = trainer.load_job(job_file, parse_overrides(settings or []))
+    job = Run(out).continuing(job)
     Run(out).check(job)
     prepare_job(job, Run(out))
     _launch(partial(_call, "train", job, out), ranks)

@@ -35,7 +35,8 @@ class Manifest(BaseModel):
             content = json.loads((folder / NAME).read_text("utf-8"))
             if content["format"] > FORMAT:
                 raise UserError(f"{folder} has format {content['format']}, which needs a newer dinrec")
-            return Manifest.model_validate(content)
+            manifest = Manifest.model_validate(content)
+            return manifest.model_copy(update={"inputs": manifest.inputs.as_stored()})
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{folder} is not an exported model: it has no readable {NAME}") from error
 

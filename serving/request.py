@@ -27,7 +27,7 @@ class Requests:
         self._log = EventLog(schema, encoding) if schema.events else None
         kinds: dict[str, str] = {name: feature.kind for name, feature in schema.all_features.items()}
         if events := schema.events:
-            timed = {events.time: "number"} if events.time else {}
+            timed = {events.time: "time"} if events.time else {}
             described = {name: "id" for name in events.item_features if kinds[name] == "id"}
             self.required = {name: kinds[name] for name in (events.item, *context_features(schema))}
             self.optional = {events.user: "id"} | timed | described
@@ -46,7 +46,7 @@ class Requests:
         context: Mapping[str, Any],
     ) -> Samples:
         """Without a history, a model of an event log takes its user's from that log."""
-        candidates = _rows(candidates)
+        candidates = candidate_rows(candidates)
         columns = self._columns(candidates, _mapping(context, "context"))
         events = {} if history is None else _mapping(history, "history")
         if history is not None or not self._log:
@@ -97,7 +97,7 @@ def _require_keys(place: str, given: Mapping[str, Any], known: Mapping[str, str]
         raise UserError(f"{place}.{missing[0]}: this is required")
 
 
-def _rows(candidates: Any) -> list[Mapping[str, Any]]:
+def candidate_rows(candidates: Any) -> list[Mapping[str, Any]]:
     """Candidates come as a list of mappings, or as a table or a frame with a row for each."""
     if is_table(candidates):
         return as_table(candidates).to_pylist()

@@ -22,7 +22,7 @@ from dinrec.inputs.reading.files import Data, sources
 from dinrec.inputs.samples import Array, Lists, Samples
 from dinrec.inputs.scores import probability, write_scores
 from dinrec.serving.manifest import Manifest, table_file
-from dinrec.serving.request import Requests
+from dinrec.serving.request import Requests, candidate_rows
 from dinrec.serving.table import Table
 
 onnxruntime.disable_telemetry_events()
@@ -77,7 +77,8 @@ class Scorer:
 
         `history` maps its columns to lists, oldest event first. `context` has the features that all candidates share.
         """
-        return self.probabilities(self.encode(history, candidates, context or {})) if candidates else np.empty(0)
+        rows = candidate_rows(candidates)
+        return self.probabilities(self.encode(history, rows, context or {})) if rows else np.empty(0)
 
     def encode(
         self,

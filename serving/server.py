@@ -35,7 +35,8 @@ def _list_of(item: Any, limit: str) -> Any:
 
 
 _CLOSED = ConfigDict(extra="forbid", allow_inf_nan=False)
-_Id = StrictInt | Annotated[StrictStr, Field(max_length=1024)] | StrictBool | None
+_Whole = Annotated[float, Field(strict=True, multiple_of=1, ge=-(2**53), le=2**53)]
+_Id = StrictInt | _Whole | Annotated[StrictStr, Field(max_length=1024)] | StrictBool | None
 _Number = Annotated[float, Field(strict=True)]
 _KINDS: dict[str, Any] = {
     "id": _Id,

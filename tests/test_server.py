@@ -43,6 +43,12 @@ def served(job_file, tmp_path_factory):
             server.terminate()
 
 
+def test_a_whole_number_is_an_id(served):
+    bodies = [BODY | {"candidates": [{"item": item, "category": "c1"}]} for item in (7, 7.0, "7.0")]
+    first, *others = (served[0].post(f"{served[1]}/rank", json=body).json()["scores"] for body in bodies)
+    assert others == [first, first]
+
+
 def test_it_ranks_like_the_trainer_and_counts(served):
     client, url, folder = served
     answer = client.post(f"{url}/rank", json=BODY).json()

@@ -9,7 +9,7 @@ import torch
 
 from dinrec.serving import Scorer
 from dinrec.trainer import export, load_job, predict, train
-from dinrec.trainer.run import FORMAT
+from dinrec.trainer.run import FORMAT, Run
 
 
 @pytest.mark.parametrize("kind", ["rows", "log"])
@@ -19,6 +19,8 @@ def test_a_stored_run_and_export_open(tmp_path, number, kind):
         archive.extractall(tmp_path, filter="data")
     folder = tmp_path / kind
     expected, run, rows = json.loads((folder / "expected.json").read_text()), folder / "run", folder / "test.parquet"
+    if number == 1:
+        assert Run(run).job().source.reading_format == Scorer(folder / "model").schema.source.reading_format == 1
     export(run, folder / "again", with_histories=True)
     for scores in (predict(run, rows), Scorer(folder / "model").score(rows), Scorer(folder / "again").score(rows)):
         assert scores == pytest.approx(expected["stopped"], abs=1e-5)

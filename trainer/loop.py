@@ -51,8 +51,9 @@ def train(job: Job, out: str | PathLike[str]) -> dict[str, Any]:
         pulse.timeout = job.train.timeout
         held.callback(setattr, pulse, "timeout", None)
         held.enter_context(ranks.timing_out(collective_timeout(job.train.timeout)))
+        job = ranks.from_leader(lambda: run.continuing(job))
         ranks.from_leader(lambda: run.check(job))
-        data = prepare_job(job)
+        data = prepare_job(job, run)
         ranks.barrier()  # nodes with caches of their own may finish far apart
         training = Training(job, data, run, ranks)
         if ranks.leads:

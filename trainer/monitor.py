@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from torch.utils.tensorboard import SummaryWriter
 
+from dinrec.inputs.terminal import printable
 from dinrec.trainer.metrics import Metrics
 from dinrec.trainer.shortcuts import in_words
 from dinrec.trainer.storage import copy_folder, is_local
@@ -77,4 +78,8 @@ class Monitor:
             self._board.add_scalar(f"{split}/{name}", value, step)
         self._upload()
         shown = [f"{name} {known[name]:.4f}" for name in ("auc", "gauc", "logloss", "calibration") if name in known]
-        log.info("%s at step %d: %s, %.1f%% unseen ids", split, step, ", ".join(shown), 100 * known["unseen_share"])
+        shown.append(f"{known['unseen_share']:.1%} unseen ids")
+        for key, share in known.items():
+            if key.startswith("unseen_candidates/") and share >= 0.0005:
+                shown.append(f"unseen {printable(key.partition('/')[2])} in {share:.1%} of candidates")
+        log.info("%s at step %d: %s", split, step, ", ".join(shown))

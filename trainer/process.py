@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from dinrec.inputs.errors import UserError
+from dinrec.inputs.terminal import printable
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -43,7 +44,7 @@ def show_log() -> None:
 def describe(error: BaseException) -> tuple[str, int]:
     """What to show of an error, and the exit code."""
     if isinstance(error, UserError):
-        return f"error: {error}", 2
+        return f"error: {printable(str(error))}", 2
     if isinstance(error, KeyboardInterrupt):
         return str(error) or "Interrupted.", 128 + signal.SIGINT
     if isinstance(error, Stopped):

@@ -21,7 +21,10 @@ from dinrec.trainer.storage import copy_folder, exclusive, is_local, location, r
 FORMAT = 2
 
 # The data's content is compared instead of its paths.
-_PLACES = {"data": {"train", "valid", "test", "cache"}, "events": {"path", "items", "cache"}}
+_PLACES = {
+    "data": {"train", "valid", "test", "cache", "quoting", "plain_ids"},
+    "events": {"path", "items", "cache", "quoting", "plain_ids"},
+}
 _MAY_CHANGE = _PLACES | {
     "embeddings": {"sharding", "memory", "cached_share"},
     "train": {
@@ -48,11 +51,19 @@ class Run:
     def job(self) -> Job:
         manifest, path = self._read_manifest(), self.folder / "job.toml"
         try:
-            job = parse_job(path.read_text("utf-8"), path)
+            job = parse_job(path.read_text("utf-8"), path).as_stored()
         except (OSError, UnicodeError) as error:
             raise Damaged.at(path) from error
-        if "job" in manifest and (changes := _changes(parse_job(manifest["job"], path), job)):
+        if "job" in manifest and (changes := _changes(parse_job(manifest["job"], path).as_stored(), job)):
             raise Damaged(f"{path} is damaged or was edited: {'; '.join(changes)}")
+        return job
+
+    def continuing(self, job: Job) -> Job:
+        """The job, reading ids as the vocabularies do that it goes on from: this run's, or its warm start's."""
+        if self._manifest.exists() and self._has_checkpoints():
+            return job.in_reading_format(self.job().source.reading_format)
+        if job.train.warm_start:
+            return job.in_reading_format(Run(job.train.warm_start).job().source.reading_format)
         return job
 
     def encoding(self) -> Encoding:
@@ -222,7 +233,7 @@ def prepare_job(job: Job, run: Run | None = None) -> Prepared:
     earlier = Run(job.train.warm_start)
     if changes := _differences(shape(earlier.job()), shape(job)):
         raise UserError(f"train.warm_start: {earlier.folder} has another model: {'; '.join(changes)}")
-    return prepare(job, earlier.as_earlier())
+    return prepare(job.in_reading_format(earlier.job().source.reading_format), earlier.as_earlier())
 
 
 def _changes(before: Job, now: Job) -> list[str]:

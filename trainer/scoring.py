@@ -1,5 +1,6 @@
 """Scoring and measuring rows with a sharded model."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
@@ -36,11 +37,13 @@ class Scorer:
 
     def measure(self, chunks: Iterable[Samples]) -> Metrics:
         shares, columns, unseen = [], [], np.zeros(2, np.int64)
+        cold = Counter[str]()
         for rows, logits in self._scored(chunk.unshared() for chunk in chunks):
             shares.append((logits, len(rows)))
             if self.ranks.leads:
                 columns.append((rows.label, rows.weight, rows.group))
                 unseen += np.array([(0, 0), *self.encoding.unseen(rows).values()]).sum(0)
+                cold.update(self.encoding.unseen_candidates(rows))
         logit = self._joined(shares)
 
         def on_leader() -> Metrics:
@@ -49,6 +52,7 @@ class Scorer:
             label, weight, group = map(np.concatenate, zip(*columns, strict=True))
             data = self.model.job.data
             metrics = measure(logit, label, weight, None if data and not data.group else group, self.ranks.device)
+            metrics |= {f"unseen_candidates/{name}": count / len(label) for name, count in cold.items()}
             return metrics | {"unseen_share": float(unseen[0] / max(unseen[1], 1))}
 
         return self.ranks.from_leader(on_leader)

@@ -22,10 +22,12 @@ from dinrec.inputs.events.split import open_splits
 from dinrec.inputs.events.timeline import SPLITS, Timeline, cut_times, lay_out
 from dinrec.inputs.events.times import UNITS, Times, TimeScale, units_of
 from dinrec.inputs.fitting import Fitting, sample_counts
-from dinrec.inputs.keys import NULL_KEY, keys_of, locate
+from dinrec.inputs.keys import NULL_KEY, locate
 from dinrec.inputs.mapped import Arrays, ArraysWriter
 from dinrec.inputs.parsing import Parsed, parse_keyed
 from dinrec.inputs.prefetch import ahead
+from dinrec.inputs.reading import columns
+from dinrec.inputs.reading.chunk import Chunk
 from dinrec.inputs.reading.files import File
 from dinrec.inputs.samples import Array, Samples, offsets_of
 from dinrec.inputs.store import StoreWriter, write_store
@@ -144,11 +146,15 @@ class _Builder:
                 )
         return encoding
 
+    def _target_keys(self) -> Array:
+        targets = pa.record_batch({"targets": list(map(str, self.config.targets or []))})
+        return columns.ids(Chunk(targets, "events", self.config), "targets").each()
+
     def _wanted(self, block: pa.RecordBatch) -> Array:
         if not (self.config.behaviour and self.config.targets):
             return np.ones(len(block), bool)
         behaviours = block[column_of(self.config.behaviour, self.schema)].to_numpy()
-        matches = behaviours == keys_of(pa.array(list(map(str, self.config.targets))))[:, None]
+        matches = behaviours == self._target_keys()[:, None]
         self.behaviours_found |= matches.any(1)
         return matches.any(0)
 
