@@ -41,10 +41,10 @@ class TrainConfig(Section):
     """Stop after this many validations without a better AUC."""
     validate_every: int | None = Field(None, ge=1)
     """Steps between validations; an epoch if unset."""
-    checkpoint_every: int = Field(10_000, ge=1)
-    """Steps between checkpoints. Each validation also leaves one."""
     checkpoint_seconds: float = Field(600, gt=0)
-    """Also save once this long has passed since the last checkpoint was written."""
+    """Save once this long has passed since the last checkpoint was written. Each validation also leaves one."""
+    checkpoint_every: int | None = Field(None, ge=1)
+    """Also save every so many steps."""
     max_steps: int | None = Field(None, ge=1)
     """Stop here, also in DPN's pre-training. The schedule ignores it, so a later start can go on."""
     warm_start: str | None = None

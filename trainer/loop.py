@@ -155,7 +155,7 @@ class Training:
         if self._validation_is_due(stepper):  # a signal cut it short
             self._end_stretch(stepper)
         while (start := progress.steps[stage]) < stepper.stop and not progress.out_of_patience(config.patience):
-            stop = min(stepper.stop, *(_next_multiple(start, interval) for interval in intervals))
+            stop = min([stepper.stop, *(_next_multiple(start, interval) for interval in intervals)])
             progress.validations = progress.scheduled()
             with pulse.stepping():
                 self._take_steps(stepper, start, stop)
