@@ -3,7 +3,7 @@
 import codecs
 from datetime import date
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
@@ -11,6 +11,10 @@ MAX_TABLE_ROWS = 2**31 - 1
 MAX_LIST_LENGTH = 65_536
 AGE, AGE_ROWS = "(age)", 128
 """The feature that `events.ages` adds."""
+
+Check = Literal["foreign_ids", "padding", "leak", "one_class", "ignored_label", "overlap", "split"]
+ACCEPT_ALL = "all"
+_NAMED_SPLITS = ("last", "time", "none")
 
 
 def _listed(value: Any) -> Any:
@@ -44,6 +48,8 @@ class Source(Section):
     """The encoding of CSV files."""
     plain_ids: Names = []
     """Columns whose values are ids as they stand, though they look like slates, vectors or several values in one."""
+    accept: Names = []
+    """Findings of the [checks](checks.md) that are no fault in this data, such as `"leak:price"`, or `"all"`."""
     reading_format: Literal[1, 2] = 2
     """The rules by which values become ids. Runs and exports of dinrec 0.2 keep 1, which their vocabularies follow."""
     cache: str | None = None
@@ -55,6 +61,17 @@ class Source(Section):
         if separator and set(separator) & set('\r\n"'):
             raise ValueError("a separator can't hold a line break or a double quote")
         return separator
+
+    @field_validator("accept")
+    @classmethod
+    def _known_checks(cls, names: list[str]) -> list[str]:
+        for name in names:
+            check, _, subject = name.partition(":")
+            if name != ACCEPT_ALL and not (check in get_args(Check) and subject):
+                raise ValueError(
+                    f"expected CHECK:NAME as the refusal gives it, with one of {', '.join(get_args(Check))}"
+                )
+        return names
 
     @field_validator("encoding")
     @classmethod
@@ -107,8 +124,11 @@ class EventsConfig(Source):
     """Give each history event the time gap between it and the candidate as a field."""
     max_length: int = Field(50, ge=1, le=MAX_LIST_LENGTH)
     """How many of the newest events a history keeps."""
-    split: Any = "last"
-    """ "last", "none", the time at which test begins, or the times at which valid and test begin."""
+    split: Any = None
+    """ "last", "time", "none", the time at which test begins, or the times at which valid and test begin. \
+If unset, "time" for a log with `label` and `time`, and else "last"."""
+    whole_slates: bool = True
+    """Whether "last" holds out a user's events of one time together. Runs of dinrec 0.2 keep false."""
     negatives: int | None = Field(None, ge=1, le=1000)
     """Sampled negatives per event; 1 if unset. Not for logs with a label."""
     sampling: Literal["uniform", "popularity"] = "uniform"
@@ -120,22 +140,29 @@ class EventsConfig(Source):
 
     @property
     def cuts(self) -> list[Any]:
-        return [] if self.split in ("last", "none") else _listed(self.split)
+        return [] if self.split in _NAMED_SPLITS else _listed(self.split)
+
+    @property
+    def splits_by_time(self) -> bool:
+        return self.split not in ("last", "none")
 
     @model_validator(mode="after")
     def _keys_fit_together(self) -> Self:
+        if self.split is None:
+            # This way it doesn't count as set, and a run that goes on can keep the split that it began with.
+            object.__setattr__(self, "split", "time" if self.label and self.time else "last")
         if self.label and self.negatives:
             raise ValueError("a log with a label has its own negatives; remove `negatives`")
         if self.targets and not self.behaviour:
             raise ValueError("`targets` needs `behaviour`, the column that holds them")
-        if not self.time and (self.ages or self.cuts):
+        if not self.time and (self.ages or self.splits_by_time):
             raise ValueError("`ages` and a split by time need `time`")
         if (
             len(self.cuts) > 2
             or self.split == []
             or not all(isinstance(c, str | int | float | date) for c in self.cuts)
         ):
-            raise ValueError('`split` must be "last", "none", or one or two dates or numbers')
+            raise ValueError('`split` must be "last", "time", "none", or one or two dates or numbers')
         if len(set(roles := [c for c in (self.user, self.item, self.time, self.label, self.behaviour) if c])) < len(
             roles
         ):
@@ -185,7 +212,7 @@ class Schema(Section):
     def validates(self) -> bool:
         """Whether some rows are set aside as valid."""
         if self.events:
-            return self.events.split == "last" or len(self.events.cuts) == 2
+            return self.events.split in ("last", "time") or len(self.events.cuts) == 2
         return bool(self.data and self.data.valid)
 
     @cached_property
@@ -205,13 +232,32 @@ class Schema(Section):
         columns = {name: name for name in fields if name in self.named("id")}
         return {"events": HistoryConfig(columns=columns, max_length=events.max_length)}
 
+    def with_source(self, **keys: Any) -> Self:
+        """With these keys of `[data]` or `[events]` changed."""
+        return self.model_copy(update={"data" if self.data else "events": self.source.model_copy(update=keys)})
+
     def in_reading_format(self, number: int) -> Self:
-        source = self.source.model_copy(update={"reading_format": number})
-        return self.model_copy(update={"data" if self.data else "events": source})
+        return self.with_source(reading_format=number)
 
     def as_stored(self) -> Self:
-        """A stored schema states its reading format, unless it is from before there was more than one."""
-        return self if "reading_format" in self.source.model_fields_set else self.in_reading_format(1)
+        """A stored schema states every key that its release had. The later ones get what that release did."""
+        stated = self.source.model_fields_set
+        before: dict[str, Any] = {"reading_format": 1, "accept": [ACCEPT_ALL]}
+        if self.events:
+            before["whole_slates"] = False
+        return self.with_source(**{key: value for key, value in before.items() if key not in stated})
+
+    def going_on_from(self, stored: "Schema") -> Self:
+        """For a later start of a run. What the job leaves to defaults stays as stored, though defaults change."""
+        kept: dict[str, Any] = {"reading_format": stored.source.reading_format}
+        if ACCEPT_ALL in stored.source.accept:
+            kept["accept"] = [ACCEPT_ALL]
+        if self.events and stored.events:
+            if "whole_slates" not in self.events.model_fields_set:
+                kept["whole_slates"] = stored.events.whole_slates
+            if "split" not in self.events.model_fields_set and stored.events.split == "last":
+                kept["split"] = "last"
+        return self.with_source(**kept)
 
     def named(self, *kinds: str) -> list[str]:
         """The features of these kinds, in the job's order."""

@@ -38,6 +38,11 @@ class Encoding:
         vocabulary = self.vocabularies[feature]
         return vocabulary.rows(keys % np.uint64(vocabulary.buckets) if vocabulary.buckets else keys)
 
+    def knows(self, feature: str, keys: Array) -> Array:
+        """Which of a parsed chunk's keys, which for a hashed feature are buckets, training saw."""
+        vocabulary = self.vocabularies[feature]
+        return vocabulary.counts[keys] > 0 if vocabulary.hashed else vocabulary.rows(keys) != UNSEEN
+
     def encode(self, parsed: Parsed) -> Samples:
         """Turn ids into table rows, in place, and each number into a scaled value and a flag for "missing"."""
         samples = parsed.samples

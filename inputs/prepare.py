@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from filelock import FileLock
 
 from dinrec.inputs.cache import cache_folder, fingerprint
+from dinrec.inputs.checks.findings import load_findings, refuse, save_findings
 from dinrec.inputs.checksums import Checksums, Damaged, digest_of, read_seal, seal, verify
 from dinrec.inputs.config import Schema
 from dinrec.inputs.drafts import scratch_in
@@ -25,7 +26,7 @@ from dinrec.inputs.reading.files import Data, File, as_table, find
 from dinrec.inputs.split import Split
 from dinrec.inputs.store import Store
 
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 log = logging.getLogger("dinrec")
 
 _DIGEST, _IN_USE = "encoding.digest", "in-use"
@@ -55,12 +56,14 @@ class Prepared:
 def prepare(schema: Schema, earlier: Earlier | None = None) -> Prepared:
     """Encode the job's files, or reuse the cached result if neither they nor their meaning changed.
 
-    Of several processes that share a cache, one does the work and the others wait for it.
+    Of several processes that share a cache, one does the work and the others wait for it. What the checks found is
+    kept with the result, so accepting it takes no second pass.
     """
     keys = ("path", "items") if schema.events else ("train", "valid", "test")
     files = {key: find(paths) for key in keys if (paths := getattr(schema.source, key))}
     cache = cache_folder(schema.source.cache)
-    home = cache / fingerprint([CACHE_VERSION, schema.model_dump(mode="json", include=set(Schema.model_fields))])
+    meaning = schema.with_source(accept=[]).model_dump(mode="json", include=set(Schema.model_fields))
+    home = cache / fingerprint([CACHE_VERSION, meaning])
     stamps = fingerprint({name: [file.stamp() for file in found] for name, found in files.items()})
     try:
         home.mkdir(parents=True, exist_ok=True)
@@ -68,6 +71,7 @@ def prepare(schema: Schema, earlier: Earlier | None = None) -> Prepared:
             folder = _entry(home, stamps, earlier)
             if not _is_whole(folder):
                 _rebuild(schema, files, folder, earlier)
+            refuse(load_findings(folder), schema)
             encoding = Encoding(folder / "encoding", schema)
             weakref.finalize(encoding, os.close, _hold(folder, fcntl.LOCK_SH))
             if schema.events:
@@ -119,9 +123,10 @@ def _rebuild(schema: Schema, files: dict[str, list[File]], folder: Path, earlier
         if schema.events:
             from dinrec.inputs.events.build import build_events  # only this needs DuckDB
 
-            build_events(schema, files, fitting, draft)
+            findings = build_events(schema, files, fitting, draft)
         else:
-            build_impressions(schema, files, fitting, draft)
+            findings = build_impressions(schema, files, fitting, draft)
+        save_findings(findings, draft)
         (draft / _DIGEST).write_text(digest_of(learnt_files(draft / "encoding")))
         seal(draft)
         draft.rename(folder)

@@ -36,9 +36,10 @@ _SHARED_FROM = 8
 class Scorer:
     """Loads at once, since tables and vocabularies are memory-mapped. Safe to share between threads."""
 
-    def __init__(self, folder: str | PathLike[str]) -> None:
+    def __init__(self, folder: str | PathLike[str], accept: Sequence[str] = ()) -> None:
+        """`accept` adds to the findings that the model's job accepts in the rows to score."""
         self.manifest = manifest = Manifest.of(path := Path(folder))
-        self.schema = schema = manifest.inputs
+        self.schema = schema = manifest.inputs.with_source(accept=[*manifest.inputs.source.accept, *accept])
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 3  # calls are small; threads run side by side
         try:

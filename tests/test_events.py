@@ -41,8 +41,9 @@ def slow_samples(events, split, max_length, labelled, targets):
         kept = [e for e in mine if not labelled or e["label"] or (targets and e["kind"] not in targets)]
         pairs = [(target, [e for e in kept if e["time"] < target["time"]][-max_length:]) for target in wanted]
         pairs = [pair for pair in pairs if labelled or pair[1]]
-        for i, pair in enumerate(pairs):
-            period = max(0, i + 3 - len(pairs)) if split == "last" else sum(pair[0]["time"] >= cut for cut in split)
+        cuts = sorted({target["time"] for target, _ in pairs})[-2:] if split == "last" else split
+        for pair in pairs:
+            period = 2 - sum(pair[0]["time"] < cut for cut in cuts)
             found[list(found)[period]].append(pair)
     return found
 

@@ -22,8 +22,8 @@ FORMAT = 2
 
 # The data's content is compared instead of its paths.
 _PLACES = {
-    "data": {"train", "valid", "test", "cache", "quoting", "plain_ids"},
-    "events": {"path", "items", "cache", "quoting", "plain_ids"},
+    "data": {"train", "valid", "test", "cache", "quoting", "plain_ids", "accept"},
+    "events": {"path", "items", "cache", "quoting", "plain_ids", "accept"},
 }
 _MAY_CHANGE = _PLACES | {
     "embeddings": {"sharding", "memory", "cached_share"},
@@ -59,9 +59,9 @@ class Run:
         return job
 
     def continuing(self, job: Job) -> Job:
-        """The job, reading ids as the vocabularies do that it goes on from: this run's, or its warm start's."""
+        """The job, with the rules of what it goes on from: this run's, or its warm start's way of reading ids."""
         if self._manifest.exists() and self._has_checkpoints():
-            return job.in_reading_format(self.job().source.reading_format)
+            return job.going_on_from(self.job())
         if job.train.warm_start:
             return job.in_reading_format(Run(job.train.warm_start).job().source.reading_format)
         return job

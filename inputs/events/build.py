@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from dinrec.inputs.checks.findings import Finding
+from dinrec.inputs.checks.suites import check_events
 from dinrec.inputs.config import AGE, AGE_ROWS, Schema
 from dinrec.inputs.encoding import Encoding
 from dinrec.inputs.errors import UserError
@@ -19,7 +21,7 @@ from dinrec.inputs.events.log import EventLog
 from dinrec.inputs.events.negatives import write_negatives
 from dinrec.inputs.events.sorting import BLOCK_EVENTS, SortedLog
 from dinrec.inputs.events.split import open_splits
-from dinrec.inputs.events.timeline import SPLITS, Timeline, cut_times, lay_out
+from dinrec.inputs.events.timeline import SPLITS, Timeline, cut_times, cuts_by_share, lay_out
 from dinrec.inputs.events.times import UNITS, Times, TimeScale, units_of
 from dinrec.inputs.fitting import Fitting, sample_counts
 from dinrec.inputs.keys import NULL_KEY, locate
@@ -30,21 +32,25 @@ from dinrec.inputs.reading import columns
 from dinrec.inputs.reading.chunk import Chunk
 from dinrec.inputs.reading.files import File
 from dinrec.inputs.samples import Array, Samples, offsets_of
-from dinrec.inputs.store import StoreWriter, write_store
+from dinrec.inputs.store import Store, StoreWriter, write_store
 
 log = logging.getLogger("dinrec")
 
 _ROWS_FOR_UNSEEN = 100_000
 
 
-def build_events(schema: Schema, files: dict[str, list[File]], fitting: Fitting, folder: Path) -> None:
+def build_events(schema: Schema, files: dict[str, list[File]], fitting: Fitting, folder: Path) -> list[Finding]:
     (scratch := folder / "scratch").mkdir()
     earlier = EventLog(schema, fitting.earlier) if fitting.earlier else None
     exact = earlier.facts.exact if earlier and fitting.final else True
-    encoding = _Builder(schema, SortedLog(schema, files, scratch, exact), fitting, earlier, folder).run()
+    builder = _Builder(schema, SortedLog(schema, files, scratch, exact), fitting, earlier, folder)
+    encoding, events = builder.run(), builder.wanted_events
+    del builder  # it holds the catalogue in memory
     shutil.rmtree(scratch)
-    train = open_splits(folder, schema, encoding)["train"]
+    splits = open_splits(folder, schema, encoding)
+    train = splits["train"]
     fitting.count_unseen(train.sampled(_ROWS_FOR_UNSEEN), encoding, len(train) / len(train.spread(_ROWS_FOR_UNSEEN)))
+    return list(check_events({name: Store(folder / name) for name in splits}, schema, files["path"][0], events))
 
 
 class _Builder:
@@ -54,7 +60,10 @@ class _Builder:
         assert schema.events
         self.schema, self.config, self.source, self.folder = schema, schema.events, source, folder
         self.earlier, self.time_range = earlier, source.time_range()
-        self.cuts = cut_times(self.config, *self.time_range) if self.config.cuts else np.empty(0)
+        if self.config.split == "time":
+            self.cuts = cuts_by_share(source.sampled_times(), source.rows, self.config)
+        else:
+            self.cuts = cut_times(self.config, *self.time_range) if self.config.cuts else np.empty(0)
         table = source.catalogue()
         self.item_keys, self.present = table[0].to_numpy(), np.ones(len(table), bool)
         if earlier:
@@ -67,7 +76,7 @@ class _Builder:
         self.fitting = fitting
         self.events, self.touched = (ArraysWriter(folder / "scratch" / name) for name in ("events", "touched"))
         self.targets = {name: StoreWriter(folder / "scratch" / name) for name in SPLITS}
-        self.users = self.remembered = 0
+        self.users = self.remembered = self.wanted_events = 0
         self.draws: list[Array] = []
         self.trained_on, self.popularity, self.positives = self.listed.copy(), *np.zeros((2, len(table)))
         self.in_history = {name: np.zeros(len(self.catalogue.keys[name])) for name in self.catalogue.samples.ids}
@@ -89,7 +98,9 @@ class _Builder:
         item = np.searchsorted(self.item_keys, distinct).astype(np.int32)[index]
         label = block["label"].to_numpy() if config.label else None
         rest = block["rest"].to_numpy() if self.source.has_rests else None
-        timeline = lay_out(users, time, rest, self._wanted(block), label, self.cuts, config)
+        wanted = self._wanted(block)
+        self.wanted_events += int(wanted.sum())
+        timeline = lay_out(users, time, rest, wanted, label, self.cuts, config)
         self.events.append(("users",), users[timeline.firsts])
         self.events.append_offsets(("offsets",), timeline.offsets)
         self.events.append(("time",), time[timeline.remembered])
@@ -128,7 +139,8 @@ class _Builder:
         if not len(stores["train"]):
             raise UserError(
                 "events: no event is left to train on. A target needs an earlier event of its user, and "
-                'split = "last" holds out each user\'s last two. Check `user` and `time`, or choose another `split`.'
+                'split = "last" holds out each user\'s last two slates. Check `user` and `time`, or choose another '
+                "`split`."
             )
         self._fit_catalogue(np.zeros(len(self.item_keys)) if config.label else self._write_negatives())
         if config.ages:
@@ -181,7 +193,7 @@ class _Builder:
 
     def _note_touched(self, timeline: Timeline, item: Array) -> None:
         """Each user's distinct items, with the first period that must avoid them."""
-        period = timeline.period if self.config.cuts else 0
+        period = timeline.period if self.config.splits_by_time else 0
         triples = np.sort((timeline.user << 33) | (item.astype(np.int64) << 2) | period)
         triples = triples[np.diff(triples >> 2, prepend=-1) != 0]
         self.touched.append_offsets(("offsets",), offsets_of(np.bincount(triples >> 33)))

@@ -21,11 +21,13 @@ from dinrec.inputs.reading.chunk import Chunk
 from dinrec.inputs.reading.dates import Clock
 from dinrec.inputs.reading.files import File
 from dinrec.inputs.reading.stream import has_columns, read
+from dinrec.inputs.samples import Array
 
 log = logging.getLogger("dinrec")
 
 BLOCK_EVENTS = 1 << 19
 _MEMORY_PER_THREAD_MB = 256
+_TIMES_SAMPLED = 200_000
 
 
 def _resources() -> tuple[int, int]:
@@ -56,13 +58,20 @@ class SortedLog:
             }
         )
         self._db.execute("SET enable_progress_bar = false")
-        if not self._load("log", self._log_rows(files["path"]), scratch):
+        self.rows = self._load("log", self._log_rows(files["path"]), scratch)
+        if not self.rows:
             raise UserError(f"events.path: {files['path'][0].path} has no rows")
         if self._side and not self._load("side", self._side_rows(self._side), scratch):
             raise UserError(f"events.items: {self._side[0].path} has no rows")
 
     def time_range(self) -> tuple[float, float]:
         return self._db.execute("SELECT min(time), max(time) FROM log").fetchall()[0]
+
+    def sampled_times(self) -> Array:
+        """Those of evenly spaced rows, the same at every start."""
+        step = 1 + self.rows // _TIMES_SAMPLED
+        times = self._db.execute("SELECT time FROM log WHERE file_row_number % ? = 0", [step]).fetchnumpy()["time"]
+        return np.asarray(times)
 
     def catalogue(self) -> pa.RecordBatch:
         """Every item, in key order. What the log says of an item is taken from its first event, never a later one."""

@@ -13,6 +13,7 @@ from dinrec.inputs.reading.spelling import Misspelt
 from dinrec.inputs.samples import Array, offsets_of
 
 SPLITS = ("train", "valid", "test")
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 1_000_000
 
 
 class Timeline(NamedTuple):
@@ -55,13 +56,38 @@ def lay_out(
     # Against sampled negatives, a user's first event has nothing to be predicted from.
     target = wanted if label is not None else wanted & (length > 0)
     if config.split == "last":
-        targets = offsets_of(target)
-        later = targets[np.append(firsts[1:], len(user))][user] - targets[1:]
-        begun = targets[1:] > targets[firsts][user]
+        slates = offsets_of(_first_of_moment(target, new_moment) if config.whole_slates else target)
+        later = slates[np.append(firsts[1:], len(user))][user] - slates[1:]
+        begun = slates[1:] > slates[firsts][user]
         period = np.where(begun, (2 - later).clip(0), 0)
     else:
         period = np.searchsorted(cuts, time, side="right")
     return Timeline(firsts, user, remembered, offsets, end, length, target, period)
+
+
+def _first_of_moment(target: Array, new_moment: Array) -> Array:
+    """Marks where each slate begins: the first event of every moment that has a target."""
+    starts = np.flatnonzero(new_moment)
+    marks = np.zeros(len(target), bool)
+    marks[starts] = np.logical_or.reduceat(target, starts)
+    return marks
+
+
+def cuts_by_share(times: Array, rows: int, config: EventsConfig) -> Array:
+    """The times at which valid and test begin, from a sample of the times of a log with so many rows.
+
+    Each gets as near to its share as it can while the rows of one time stay together.
+    """
+    moments, counts = np.unique(times, return_counts=True)
+    if len(moments) < len(SPLITS):
+        raise UserError(
+            f'events.split: "time" needs three different times, and the column {config.time!r} has {len(moments)}. '
+            'Give the time at which test begins, or "none".'
+        )
+    size, before = len(times) * min(_HELD_OUT_SHARE, _MOST_HELD_OUT / rows), offsets_of(counts)
+    test = 2 + np.abs(len(times) - before[2:-1] - size).argmin()
+    valid = 1 + np.abs(before[test] - before[1:test] - size).argmin()
+    return moments[[valid, test]]
 
 
 def cut_times(config: EventsConfig, earliest: float, latest: float) -> Array:
@@ -89,4 +115,4 @@ def _seconds(cut: Any, config: EventsConfig) -> float:
         text = cut.isoformat() if isinstance(cut, date) else cut
         return float(parse_times(pa.array([text]), config.decimal, lambda: config.day_first)[0])
     except Misspelt as error:
-        raise UserError(f'events.split: expected "last", "none" or dates, but {error.args[1]}') from None
+        raise UserError(f'events.split: expected "last", "time", "none" or dates, but {error.args[1]}') from None
