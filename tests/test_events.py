@@ -67,6 +67,7 @@ def test_samples_and_counts_match_a_slow_builder(events, by_date, labelled, some
     events = [e | {"category": e["item"] % 3} for e in events + anchors]
     split, targets = [START + 8, START + 10] if by_date else "last", ["a"] if some_targets else None
     keys = {"item_features": ["category"], "behaviour": "kind", "label": "label" if labelled else None}
+    keys["accept"] = "ignored_label:label"
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(sorting, "BLOCK_EVENTS", 7)
         more = {"features": {"hour": {"kind": "id"}}}

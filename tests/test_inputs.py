@@ -110,6 +110,7 @@ def test_popular_ids_spread_over_the_rows(tmp_path):
             train=changed(
                 rows(1).take([0] * 5000),
                 item=item,
+                label=np.arange(5000) % 2,
                 clicked=[[]] * 5000,
                 clicked_category=[[]] * 5000,
                 bought=[[]] * 5000,
@@ -199,7 +200,7 @@ def test_the_cache_is_reused_until_the_data_changes(tmp_path):
 def test_pretraining_windows_hide_a_run_of_events_in_noise(tmp_path):
     clicked = [[100 * row + i for i in range(row % 9)] for row in range(200)]
     table = changed(rows(200), clicked=clicked, clicked_category=clicked)
-    data = prepared(tmp_path, train=table)
+    data = prepared(tmp_path, {"data.accept": ["foreign_ids:clicked", "foreign_ids:clicked_category"]}, train=table)
     events = [event for history in clicked for event in history]
     raw = dict(zip(data.encoding.vocabularies["item"].rows(np.array(keys(events), np.uint64)), events, strict=True))
     windows = Loader(data, 200, 0, Share()).windows(0, "clicks", 5, 3)

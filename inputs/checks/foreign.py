@@ -76,7 +76,7 @@ def _fits_another(train: Samples, lists: Lists, feature: str, schema: Schema, en
     def likeness(name: str) -> float:
         candidates = distinct(train.ids[name][:_CANDIDATES_TO_COMPARE])
         _, as_theirs = encoding.vocabularies[feature].rows_in(encoding.vocabularies[name], events)
-        shared = np.count_nonzero(np.isin(as_theirs, candidates))
+        shared = int(np.isin(as_theirs, candidates).sum())
         return shared / max(len(candidates) + len(events) - shared, 1)
 
     comparable = [name for name in encoding.open_features if name in train.ids and name != schema.data.group]

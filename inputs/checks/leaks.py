@@ -11,8 +11,9 @@ from dinrec.inputs.checks.values import feature_values, is_number, mid_ranks, va
 from dinrec.inputs.config import Schema
 from dinrec.inputs.reading.chunk import simplified
 from dinrec.inputs.samples import Array, Samples
+from dinrec.inputs.split import CHUNK_ROWS
 
-_ROWS_SCANNED, _ROWS_PER_LABEL, _ROWS_FOR_CONTEXT = 1 << 21, 4000, 20_000
+_ROWS_SCANNED, _ROWS_PER_LABEL, _ROWS_FOR_CONTEXT = 32 * CHUNK_ROWS, 4000, 20_000
 _LEAST_PER_LABEL = 15
 _GIVEAWAY_AUC = 0.97
 _CHANCE = 1e-6
@@ -65,9 +66,11 @@ def _only_with_positives(name: str, of_negatives: Array, train: Samples, schema:
     if counts[blanks].sum() < 0.98 * len(of_negatives):
         return None
     # A rare value may be missing from the sample's negatives by chance, so all the scanned rows decide.
-    rows = slice(0, _ROWS_SCANNED)
-    values, label = values_of(name, train, schema, rows), train.label[rows]
-    filled = np.logical_and.reduce([values != blank for blank in distinct[blanks]])
+    label, pieces = train.label[:_ROWS_SCANNED], []
+    for start in range(0, len(label), CHUNK_ROWS):
+        values = values_of(name, train, schema, slice(start, start + CHUNK_ROWS))
+        pieces.append(np.logical_and.reduce([values != blank for blank in distinct[blanks]]))
+    filled = np.concatenate(pieces)
     count, positives, rate = int(filled.sum()), int(label[filled].sum()), float(label.mean())
     negatives = count - positives
     if not count or positives < 0.95 * count or positives * (1 - rate) < 20 * negatives * rate:

@@ -8,6 +8,7 @@ import numpy as np
 from dinrec.inputs.checks.findings import Finding
 from dinrec.inputs.keys import locate
 from dinrec.inputs.samples import Array, Samples
+from dinrec.inputs.split import CHUNK_ROWS
 from dinrec.inputs.store import Store
 
 _PROBES = 2000
@@ -20,7 +21,8 @@ def trained_on(stores: dict[str, Store]) -> Iterator[Finding]:
     """Rows with few features repeat by nature, so the yardstick is how often training rows repeat each other."""
     if len(stores) == 1:
         return
-    probes = {name: _probes(store) for name, store in stores.items()}
+    probes = {name: _probes(store) for name, store in stores.items() if name != "train"}
+    probes["train"] = _hashes(stores["train"].samples.between(0, _PROBES))  # it is shuffled
     sought = np.unique(np.concatenate(list(probes.values())))
     counts = _occurrences(sought, stores["train"])
     copies = {name: counts[np.searchsorted(sought, hashes)] for name, hashes in probes.items()}
@@ -45,9 +47,10 @@ def _is_more_often(held_out: Array, train: Array) -> bool:
 
 
 def _probes(store: Store) -> Array:
-    """The hashes of rows from all over a split."""
+    """The hashes of rows from all over a split, a few at a time, so that little of it is mapped at once."""
     rows = np.sort(np.random.default_rng(0).choice(len(store), min(len(store), _PROBES), replace=False))
-    return _hashes(store.take(rows[store.weights(rows) > 0]))
+    pieces = map(store.take, np.array_split(rows, 1 + len(store) // CHUNK_ROWS))
+    return np.concatenate([_hashes(samples)[samples.weight > 0] for samples in pieces])
 
 
 def _occurrences(sought: Array, train: Store) -> Array:
