@@ -170,7 +170,9 @@ def test_an_items_column_is_refused_as_context(tmp_path, kind, noise):
 @pytest.mark.parametrize(("name", "values"), [("is_click", [0, 0, 1]), ("Label", [-1, 1, 1]), ("clk", [True, False])])
 def test_an_ignored_label_is_refused(tmp_path, name, values):
     log = log_of(**{name: np.resize(values, 600)})
-    assert refusal(log_job(pa.table(log), tmp_path))[1] == [f"ignored_label:{name}"]
+    pa.table(log).to_pandas().to_csv(tmp_path / "log.csv.gz", index=False)
+    for path in ("log.parquet", "log.csv.gz"):
+        assert refusal(log_job(pa.table(log), tmp_path, path=str(tmp_path / path)))[1] == [f"ignored_label:{name}"]
 
 
 def test_other_unused_columns_pass(tmp_path):

@@ -12,7 +12,7 @@ from dinrec.inputs.config import EventsConfig
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.reading import columns
 from dinrec.inputs.reading.chunk import simplified
-from dinrec.inputs.reading.files import File
+from dinrec.inputs.reading.files import PARQUET_MAGIC, File
 from dinrec.inputs.reading.stream import opened, read
 from dinrec.inputs.samples import Array, Samples
 from dinrec.inputs.store import Store
@@ -22,7 +22,7 @@ _CHANCE = 1e-3
 _NAMED_LIKE_A_LABEL = re.compile(
     "(is|has|was)?(label|target|y|click|clicked|clk|positive|nonclk|noclk)|click(label|flag)"
 )
-_CHUNKS_LOOKED_AT = 4
+_CHUNKS_LOOKED_AT, _HEAD_BYTES = 4, 1 << 15
 
 
 def label_counts(samples: Samples) -> Array:
@@ -50,7 +50,7 @@ def one_class_file(counts: Array, column: str) -> Iterator[Finding]:
 
 def ignored_labels(file: File, config: EventsConfig) -> Iterator[Finding]:
     """For a log without `label`, all of whose rows count as positives."""
-    if config.targets:
+    if config.targets or not _may_name_a_label(file, config):
         return
     with opened(file, [config.user, config.item], config) as reader:
         names = [name for name in reader.names if _NAMED_LIKE_A_LABEL.fullmatch(simplified(name))]
@@ -68,6 +68,16 @@ def ignored_labels(file: File, config: EventsConfig) -> Iterator[Finding]:
                 "rows, but without `label` every row trains as a positive. Name it as `label`, with 0s and 1s."
             )
             yield Finding("ignored_label", name, message)
+
+
+def _may_name_a_label(file: File, config: EventsConfig) -> bool:
+    """Finding a text file's columns is slow, and needless if no word near its top could be a label's name."""
+    with file.open() as stream:
+        head = stream.read(_HEAD_BYTES)
+    if head.startswith(PARQUET_MAGIC):
+        return True
+    words = {*re.findall(r"[^\W\d]+", head.decode(config.encoding, "replace")), *(config.columns or [])}
+    return any(_NAMED_LIKE_A_LABEL.fullmatch(simplified(word)) for word in words)
 
 
 def _counts_until_both(chunks: Iterable[Samples]) -> Array:
