@@ -41,8 +41,9 @@ def slow_samples(events, split, max_length, labelled, targets):
         kept = [e for e in mine if not labelled or e["label"] or (targets and e["kind"] not in targets)]
         pairs = [(target, [e for e in kept if e["time"] < target["time"]][-max_length:]) for target in wanted]
         pairs = [pair for pair in pairs if labelled or pair[1]]
-        for i, pair in enumerate(pairs):
-            period = max(0, i + 3 - len(pairs)) if split == "last" else sum(pair[0]["time"] >= cut for cut in split)
+        cuts = sorted({target["time"] for target, _ in pairs})[-2:] if split == "last" else split
+        for pair in pairs:
+            period = 2 - sum(pair[0]["time"] < cut for cut in cuts)
             found[list(found)[period]].append(pair)
     return found
 
@@ -66,6 +67,7 @@ def test_samples_and_counts_match_a_slow_builder(events, by_date, labelled, some
     events = [e | {"category": e["item"] % 3} for e in events + anchors]
     split, targets = [START + 8, START + 10] if by_date else "last", ["a"] if some_targets else None
     keys = {"item_features": ["category"], "behaviour": "kind", "label": "label" if labelled else None}
+    keys["accept"] = "ignored_label:label"
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(sorting, "BLOCK_EVENTS", 7)
         more = {"features": {"hour": {"kind": "id"}}}
