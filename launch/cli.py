@@ -33,6 +33,15 @@ def _column(help: str, *flags: str) -> Any:
     return typer.Option(*flags, metavar="COL", help=help)
 
 
+def _mark(help: str) -> Any:
+    return typer.Option(metavar="TEXT", help=help, parser=_unescaped)
+
+
+def _unescaped(text: str) -> str:
+    """A tab or a control character is hard to type, so \\t and \\x01 stand for them."""
+    return re.sub(r"\\(t|x[0-9a-fA-F]{2})", lambda escape: escape[0].encode().decode("unicode_escape"), text)
+
+
 @app.command()
 def init(
     file: Annotated[str, typer.Argument(help="Impression rows or an event log: a file, folder, glob or URL.")],
@@ -43,13 +52,34 @@ def init(
     items: Annotated[str | None, typer.Option(metavar="FILE", help="A table with a row per item.")] = None,
     history: Annotated[list[str] | None, typer.Option(metavar="LIST=COL", help="A list and the ids it holds.")] = None,
     columns: Annotated[str | None, typer.Option(metavar="A,B,...", help="Names for a file without a header.")] = None,
+    no_label: Annotated[bool, typer.Option("--no-label", help="Every row of the log is a positive.")] = False,
+    ignore: Annotated[list[str] | None, _column("A column to leave out.")] = None,
+    separator: Annotated[str | None, _mark("What stands between columns, such as ' ' or '\\t'.")] = None,
+    list_separator: Annotated[str | None, _mark("What stands between the ids of a list.")] = None,
+    quoting: Annotated[bool | None, typer.Option(help="Whether quotes enclose cells, or are ordinary text.")] = None,
+    decimal: Annotated[Literal[".", ","] | None, typer.Option(help="The decimal mark.")] = None,
+    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="Of a text file that isn't UTF-8.")] = None,
 ) -> None:
     """Guess a job from a sample of a file, and print it."""
-    from dinrec.inputs.guess.draft import Hints
+    from dinrec.inputs.guess.hints import Hints
     from dinrec.inputs.guess.job import guess_job
 
-    histories = dict(pair.partition("=")[::2] for pair in history or [])
-    hints = Hints(label, user, item, time, items, histories, columns.split(",") if columns else None)
+    hints = Hints(
+        label=label,
+        user=user,
+        item=item,
+        time=time,
+        items=items,
+        histories=dict(pair.partition("=")[::2] for pair in history or []),
+        columns=columns.split(",") if columns else None,
+        no_label=no_label,
+        ignore=ignore or [],
+        separator=separator,
+        list_separator=list_separator,
+        quoting=quoting,
+        decimal=decimal,
+        encoding=encoding,
+    )
     print(guess_job(file, hints), end="")
 
 

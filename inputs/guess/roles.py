@@ -1,70 +1,91 @@
-"""Which column is the label, the user, the item and the time."""
+"""Which column is the user, the item and the time."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from dinrec.inputs.guess.draft import undecided
-from dinrec.inputs.guess.profile import Column
-
-_LABELS = ("label", "clicked|click|clk|isclick", "target|y|converted|conversion|response|purchased|bought")
-_USERS = (
-    "user(id)?|uid",
-    "(customer|visitor|member|reviewer|household|client|account)(id)?",
-    "(session|device|cookie)(id)?",
-)
-_ITEMS = (
-    "(item|product|movie|article|song|track|video|book|news|goods|content)(id)?|iid|sku|asin|isbn",
-    "(ad|adgroup|creative|offer|listing|business|game|app|artist)(id)?",
-)
-_TIMES = "time.*|.*stamp|ts|date.*|.*date|created|when|day"
-_NOT_AN_ID = "age|gender|name|type|category|cat|cate|level|count|city|country|title|price|brand|segment"
+from dinrec.inputs.guess import names
+from dinrec.inputs.guess.column import Column
+from dinrec.inputs.guess.leaks import named_like_a_reaction
 
 
-def label_of(columns: list[Column], *, required: bool) -> Column | None:
-    """A column of 0s and 1s needs a label's name, unless it is the only one and there must be a label."""
-    binary = [column for column in columns if column.binary]
-    for pattern in _LABELS:
-        if len(named := [column for column in binary if column.called(pattern)]) == 1:
-            return named[0]
-        if named:
-            raise undecided("which column is the label", "--label", named)
-    if required and len(binary) != 1:
-        raise undecided("which column is the label, of 0s and 1s", "--label", binary)
-    return binary[0] if required else None
+def users_among(columns: Sequence[Column]) -> list[Column]:
+    return _by_name([column for column in columns if column.missing.mean() < 0.01], names.USERS)
 
 
-def user_of(columns: list[Column]) -> Column | None:
-    return _by_name([column for column in columns if column.missing.mean() < 0.01], _USERS)
+def items_among(columns: Sequence[Column]) -> list[Column]:
+    return _by_name(columns, names.ITEMS)
 
 
-def item_of(columns: list[Column]) -> Column | None:
-    return _by_name(columns, _ITEMS)
+def time_of(columns: Sequence[Column], item: Column | None = None) -> Column | None:
+    """Of several, the finest: events of one day would otherwise have no order. Gaps don't rule a column out."""
+
+    def merit(column: Column) -> tuple[bool, ...]:
+        readable = column.dated or column.numbers is not None
+        fine = column.dated and column.distinct > len(column.missing) / 20
+        return readable, bool(column.missing.mean() < 0.05), fine
+
+    times = [column for column in columns if _could_be_time(column) and not (column.qualified and column.follows(item))]
+    return max(times, key=lambda column: (merit(column), column.distinct), default=None)
 
 
-def time_of(columns: list[Column]) -> Column | None:
-    """Of several, the finest: events of one day would otherwise have no order."""
-    times = [c for c in columns if not c.missing.any() and (c.dated or (c.numbers is not None and c.called(_TIMES)))]
-    times = [c for c in times if c.dated or not c.called("dwell|watch|play|spent|duration|stay|read")]
-    return max(times, key=lambda c: (c.dated and c.distinct > len(c.missing) / 20, c.distinct), default=None)
-
-
-def unnamed_user(columns: list[Column]) -> Column | None:
+def unnamed_user(columns: Sequence[Column]) -> list[Column]:
     """Logs are often kept in order of user, which shows as long runs."""
 
     def runs(column: Column) -> int:
         assert column.keys is not None
         return 1 + int(np.count_nonzero(np.diff(column.keys)))
 
-    grouped = [c for c in columns if c.single and runs(c) == c.distinct and 1 < c.distinct < len(c.missing) / 2]
-    return grouped[0] if len(grouped) == 1 else None
+    return [
+        column
+        for column in columns
+        if column.single and not column.binary and 1 < runs(column) == column.distinct < len(column.missing) / 2
+    ]
 
 
-def unnamed_item(columns: list[Column]) -> Column | None:
-    return max((column for column in columns if column.single), key=lambda column: column.distinct, default=None)
+def unnamed_item(columns: Sequence[Column]) -> list[Column]:
+    """The finest ids, and those that rival them without describing them."""
+    ids = [column for column in columns if column.single and not column.binary and not is_counter(column)]
+    ids.sort(key=lambda column: -column.distinct)
+    return [c for c in ids if c is ids[0] or (c.distinct > ids[0].distinct / 2 and not c.follows(ids[0]))]
 
 
-def _by_name(columns: list[Column], patterns: tuple[str, ...]) -> Column | None:
-    ids = [c for c in columns if c.keys is not None and c.lists is None and not c.called(_NOT_AN_ID)]
-    for pattern in patterns:
-        if named := [column for column in ids if column.called(pattern)]:
-            return max(named, key=lambda column: column.distinct)
-    return None
+def is_counter(column: Column) -> bool:
+    """Whether it numbers the rows."""
+    return column.unique and column.numbers is not None and bool((np.diff(column.numbers) == 1).all())
+
+
+def _could_be_time(column: Column) -> bool:
+    if column.listed or column.missing.all() or column.called("birth.*|dob|signup|register.*|release.*|publish.*"):
+        return False
+    if column.dated:
+        return True
+    if not column.holds(names.TIMES) or (named_like_a_reaction(column) and not column.called("click")):
+        return False
+    # A stray word among the times is an error to report, and no reason to fall back on the file's order.
+    with_digits = sum(any(map(str.isdigit, text)) for text in column.texts)
+    return column.numbers is not None or with_digits > len(column.texts) / 2
+
+
+def _by_name(columns: Sequence[Column], patterns: tuple[str, ...]) -> list[Column]:
+    """Those with the surest name, finest first. More than one means that the names don't settle it."""
+    ids = [c for c in columns if c.keys is not None and not c.listed and not (c.qualified and _is_attribute(c))]
+    for rank, pattern in enumerate(patterns):
+        named = [column for column in ids if column.holds(pattern) and not (rank and _has_placeholder(column))]
+        named = [column for column in named if not column.qualified] or named
+        named.sort(key=lambda column: -column.distinct)
+        if named:
+            return [named[0], *(column for column in named[1:] if not column.follows(named[0]))]
+    return []
+
+
+def _is_attribute(column: Column) -> bool:
+    return column.binary or column.amount or column.called("is|has|per")
+
+
+def _has_placeholder(column: Column) -> bool:
+    """One of many ids fills half the rows, as where unknown devices share an id. Or there are only a few kinds."""
+    assert column.keys is not None
+    counts = np.unique(column.keys, return_counts=True)[1]
+    kinds = len(counts) <= 10 and not column.called(".*id")
+    return kinds or (len(counts) > 10 and counts.max() > counts.sum() / 2)

@@ -113,6 +113,8 @@ def _advice(row: Any) -> str:
     """The likely cause of a row with too many or too few columns."""
     if '"' in row.text and "\n" in row.text:
         return f". A quote is not closed on its line. {_NO_QUOTING}"
-    if row.actual_columns > row.expected_columns and "[" in row.text and '"[' not in row.text:
+    if "[" in row.text and '"[' not in row.text:
         return ". A list that holds the separator must be in quotes"
+    if row.actual_columns > row.expected_columns:
+        return ". A list or a text that holds the separator must be in quotes"
     return ""

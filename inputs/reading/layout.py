@@ -11,9 +11,11 @@ from typing import NamedTuple
 from dinrec.inputs.config import Source
 from dinrec.inputs.reading.chunk import MAX_ROW_BYTES, simplified
 from dinrec.inputs.reading.separators import delimiter_for
+from dinrec.inputs.reading.spelling import MISSING
 
 _SEPARATORS = (",", "\t", ";", "|", "\x01", "::")
 _ROWS = 200
+_NO_VALUE = frozenset(MISSING.to_pylist())
 
 
 class Layout(NamedTuple):
@@ -57,11 +59,8 @@ def find_layout(head: str, wanted: Sequence[str], options: Source) -> Layout:
             names = [name for name in names if name != label]  # rows to score
         return Layout(separator, names, body[0].first_line, named=True)
     width = _usual_width(body)
-    for row in body[:10]:
-        if len(row.cells) == width and _is_header(row):
-            return Layout(separator, row.cells, row.end_line, named=True)
-        if len(row.cells) == width and all(row.cells):
-            break
+    if header := _header(body, width):
+        return Layout(separator, header.cells, header.end_line, named=True)
     return Layout(separator, [f"column_{i + 1}" for i in range(width)], body[0].first_line, named=False)
 
 
@@ -85,9 +84,40 @@ def _regularity(rows: list[_Row]) -> tuple[int, int]:
     return (sum(len(row.cells) == width for row in rows) if width > 1 else 0), width
 
 
-def _is_header(row: _Row) -> bool:
-    """Names begin with a letter and differ. Only a DataFrame's index, and padding at the end, have none."""
+def _header(body: list[_Row], width: int) -> _Row | None:
+    narrow = None
+    for at, row in enumerate(body[:10]):
+        if len(row.cells) == width and _is_header(row, body[at + 1 :]):
+            return row
+        if len(row.cells) == width and all(row.cells):
+            break
+        if len(row.cells) < width and _is_header(row, []):
+            narrow = row
+    # Cells with unquoted separators make the rows wider than their header. The first such row is then at fault.
+    return narrow
+
+
+def _is_header(row: _Row, below: list[_Row]) -> bool:
+    """Names differ. Only a DataFrame's index, and padding at the end, have none."""
     names = list(filter(None, row.cells))
+    if not len(set(names)) == len(names) > len(row.cells) / 2:
+        return False
+    others = [other.cells for other in below if len(other.cells) == len(row.cells) and other.cells != row.cells]
+    columns = list(zip(row.cells, zip(*others, strict=True), strict=False))
+    if any(_is_word(name) and _are_numbers(cells) for name, cells in columns):
+        return True
+    if any(name and cells.count(name) > 1 for name, cells in columns):
+        return False
     stems = {re.sub(r"\d+$", "", name) for name in names}
-    worded = all(re.match(r"[^\W\d]|#", name) for name in names) and any(name in stems for name in names)
-    return worded and len(set(names)) == len(names) > len(row.cells) / 2
+    return all(re.match(r"[^\W\d]|#", name) for name in names) and any(name in stems for name in names)
+
+
+def _is_word(cell: str) -> bool:
+    """Such as y or 7d_views, but neither a code such as B00X4 nor a missing number."""
+    return bool(re.search(r"^[^\W\d]+$|[a-z]{3}", cell)) and cell.lower() not in _NO_VALUE
+
+
+def _are_numbers(cells: Sequence[str]) -> bool:
+    """Or dates in digits."""
+    present = [cell for cell in cells if cell.lower() not in _NO_VALUE]
+    return bool(present) and all(re.fullmatch(r"[-+]?\d[-+\d.,:/ TZe]*", cell) for cell in present)
