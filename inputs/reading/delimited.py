@@ -13,6 +13,7 @@ from dinrec.inputs.config import Source
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.reading.chunk import MAX_COLUMNS, MAX_ROW_BYTES
 from dinrec.inputs.reading.layout import find_layout
+from dinrec.inputs.reading.loans import loans
 from dinrec.inputs.reading.quotes import swallowing_cell
 from dinrec.inputs.reading.separators import Swapped, delimiter_for
 from dinrec.inputs.samples import Array
@@ -56,27 +57,30 @@ class DelimitedReader:
         if self._empty:
             return
         names = [str(i) for i in range(len(self.names))]
+        reading = pyarrow.csv.ReadOptions(
+            use_threads=False,
+            block_size=MAX_ROW_BYTES,
+            skip_rows=self.layout.skip,
+            column_names=names,
+            encoding=self._encoding,
+        )
+        converting = pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.binary()), null_values=[""], strings_can_be_null=True
+        )
         try:
-            yield from pyarrow.csv.open_csv(
-                self._stream,
-                pyarrow.csv.ReadOptions(
-                    use_threads=False,
-                    block_size=MAX_ROW_BYTES,
-                    skip_rows=self.layout.skip,
-                    column_names=names,
-                    encoding=self._encoding,
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=self._delimiter,
-                    quote_char=self._quoting is not False and '"',
-                    newlines_in_values=True,
-                    ignore_empty_lines=False,
-                    invalid_row_handler=self._on_uneven_row,
-                ),
-                pyarrow.csv.ConvertOptions(
-                    column_types=dict.fromkeys(names, pa.binary()), null_values=[""], strings_can_be_null=True
-                ),
-            )
+            with loans() as lend:
+                yield from pyarrow.csv.open_csv(
+                    lend(io.BufferedReader(self._stream)),  # type: ignore[type-var]
+                    reading,
+                    pyarrow.csv.ParseOptions(
+                        delimiter=self._delimiter,
+                        quote_char=self._quoting is not False and '"',
+                        newlines_in_values=True,
+                        ignore_empty_lines=False,
+                        invalid_row_handler=lend(self._on_uneven_row),
+                    ),
+                    converting,
+                )
         except pa.ArrowInvalid as error:
             if row := self._uneven:
                 problem = f"line {row.number} has {row.actual_columns} columns instead of {row.expected_columns}"
