@@ -13,14 +13,14 @@ from dinrec.inputs.errors import UserError
 from dinrec.inputs.guess.hints import Hints
 from dinrec.inputs.guess.job import guess_job
 from dinrec.trainer import load_job, train
-from jobs import command, rows
+from jobs import clicks, command, rows
 
 
 def guessed(path, **hints):
     """The job's settings, once it has trained from another folder."""
     text = guess_job(str(path), Hints(**hints))
     (folder := path.parent / "else" / "where").mkdir(parents=True)
-    (folder / "job.toml").write_text(text.replace('split = "time"', 'split = "last"'))
+    (folder / "job.toml").write_text(text)
     assert train(load_job(folder / "job.toml", {"train.max_steps": 1}), folder / "run")["train"]["steps"] == 1
     return tomllib.loads(text)
 
@@ -65,9 +65,16 @@ def log():
     )
 
 
+def test_what_follows_both_the_user_and_the_item_describes_the_item(tmp_path):
+    pd.DataFrame(clicks()).to_csv(tmp_path / "log.csv", index=False)
+    job = guessed(tmp_path / "log.csv")
+    assert job["events"]["item_features"] == ["category"]
+    assert "category" not in kinds_of(job)
+
+
 def test_impression_rows(tmp_path):
-    for split in ("train", "test"):
-        pq.write_table(rows(300).rename_columns({"price": 'the "price"\n'}), tmp_path / f"{split}.parquet")
+    for seed, split in enumerate(["train", "test"]):
+        pq.write_table(rows(300, seed).rename_columns({"price": 'the "price"\n'}), tmp_path / f"{split}.parquet")
     job = guessed(tmp_path / "train.parquet")
     assert (job["data"]["label"], job["data"]["group"], job["data"]["test"]) == (
         "label",

@@ -98,7 +98,7 @@ def test_tables_that_fit_the_machine_but_not_the_container_are_refused(job_file,
 def test_duckdb_keeps_within_the_container(tmp_path, monkeypatch, many_cores, memory, cores, threads):
     monkeypatch.setattr(limits, "PROC", container(tmp_path, memory, cores=cores))
     job = log_job(clicks(), tmp_path)
-    log = SortedLog(job, {"path": find(job.events.path)}, tmp_path)
+    log = SortedLog(job, {"path": find(job.events.path)}, tmp_path, exact=True)
     settings = dict(log._db.sql("SELECT name, value FROM duckdb_settings()").fetchall())
     assert int(settings["threads"]) == threads
     assert float(settings["max_memory"].removesuffix(" MiB")) <= memory / 2 / 2**20

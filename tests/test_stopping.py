@@ -61,8 +61,9 @@ def stop_among_slow_steps_then_save_by_the_clock(job_file, folder):
         save(self, stage)
         self.checkpoints.wait()
 
-    with patch.object(loop.Training, "save", noting):
-        train(load_job(job_file, {"train.checkpoint_seconds": 1e-9 if mine else 600}), folder / "run")
+    overdue = patch.object(loop.Checkpoints, "idle_seconds", return_value=601 if mine else 0)
+    with patch.object(loop.Training, "save", noting), overdue:
+        train(load_job(job_file), folder / "run")
     return stopped_at, saves
 
 

@@ -135,7 +135,8 @@ def test_five_and_five_steps_equal_ten(job_file, tmp_path):
 def test_the_refiner_learns_and_is_then_frozen(tmp_path):
     """Histories count upwards, so noise is easy to tell. Chance has a loss of 3 ln 5 = 4.83, the best 3 ln 3 = 3.30."""
     clicked = [[(start + i) % 60 for i in range(8)] for start in range(3000)]
-    table = changed(rows(3000), clicked=clicked, clicked_category=[[i // 6 for i in ids] for ids in clicked])
+    categories = [[f"c{i // 6}" for i in ids] for ids in clicked]
+    table = changed(rows(3000), clicked=clicked, clicked_category=categories)
     settings = {"model.name": "dpn", "model.dpn.pretrain_epochs": 8, "train.batch_size": 100}
     job_file, states = write_job(tmp_path, table), []
     for epochs in (1, 2):

@@ -114,8 +114,11 @@ def _write_item_features(
 
 
 def _describes_item(column: Column, user: Column, item: Column, label: Column | None) -> bool:
-    if unreadable(column) or column.follows(user) or (label and leak(column, label, item)):
+    if unreadable(column) or (label and leak(column, label, item)):
         return False
+    if column.follows(user):
+        # If it follows both, it would give sampled negatives away as the user's.
+        return not label and column.follows(item)
     return column.follows(item) or (column.identifies and column.called(names.OF_ITEMS) and not column.called("user"))
 
 

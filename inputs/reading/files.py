@@ -162,7 +162,8 @@ def _members(system: fsspec.AbstractFileSystem, path: str) -> Sequence[str | Non
 
 
 def _decompressed(stream: IO[bytes], name: str) -> IO[bytes]:
-    compression = fsspec.utils.infer_compression(name)
+    # fsspec knows .zst only beside a package that isn't needed here.
+    compression = "zstd" if name.lower().endswith(".zst") else fsspec.utils.infer_compression(name)
     if not compression:
         return stream
     head = stream.read(len(PARQUET_MAGIC))
