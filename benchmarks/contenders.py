@@ -19,7 +19,6 @@ OURS = {
     "dinrec, evaluation": {},
     "dinrec, uncompiled": {"train.compile": False},
     "dinrec, no CUDA graph": {"train.cuda_graph": False},
-    "dinrec, float16 tables": {"embeddings.precision": "float16"},
     "dinrec, no MBA": {"embeddings.mba": 0},
     "dinrec, outer": {"model.attention": "outer"},
     "dinrec, DPN": {"model.name": "dpn"},
@@ -47,7 +46,7 @@ class Contender:
         self._gpu = ranks.device.type == "cuda"
         self._steps = _steps_of(name, shape, job_file, ranks)
         self._lead_in = _LEAD_IN if self._gpu else 0
-        self._turn = (512 if name in OURS else 32) if self._gpu else 1 if name in PEERS or "padded" in name else 8
+        self._turn = (256 if name in OURS else 32) if self._gpu else 1 if name in PEERS or "padded" in name else 8
         self._profiled = _PROFILED_STEPS
         if "evaluation" in name:  # its steps come a whole file at a time
             self._lead_in, self._turn, self._profiled = 0, batches, batches

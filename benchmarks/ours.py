@@ -1,13 +1,11 @@
 """The step that `dinrec train` takes, and its evaluation."""
 
 from collections.abc import Iterator, Mapping
-from itertools import cycle
 from pathlib import Path
 
 from dinrec.inputs.loader import Loader, held_out
 from dinrec.inputs.prepare import prepare
 from dinrec.trainer import load_job
-from dinrec.trainer.feeding import upload
 from dinrec.trainer.model import Model
 from dinrec.trainer.ranks import Ranks
 from dinrec.trainer.scoring import Scorer
@@ -25,8 +23,8 @@ def steps(
     stage = stages_of(*_model(job_file, ranks, settings))[0 if pretraining else -1]
     stepper = Stepper(stage)
     if preloaded:
-        batches = [upload(stage.load(step), ranks.device) for step in range(8)]
-        stepper.feeder.batches = lambda steps: cycle(batches)
+        batches = [stepper.load(step) for step in range(8)]
+        stepper.load = lambda step: batches[step % len(batches)]
     return stepper.run(0, 10**9)
 
 

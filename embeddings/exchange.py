@@ -11,12 +11,23 @@ from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 
 from dinrec.embeddings.kernels import local_kernels, pool_single_ids
-from dinrec.embeddings.lookup import Fields, Packed, Vectors
-from dinrec.embeddings.mba import attach_mba
 from dinrec.embeddings.plan import Plan
 from dinrec.inputs.samples import Array, Lists, offsets_of
 
 _GPU_LISTS = 4096
+
+Fields = dict[str, Array]
+"""Equally many ids of several features, whose vectors are wanted side by side."""
+
+Packed = Any
+"""An array as the loader packed it, or the tensor that it became on the device."""
+
+
+class Vectors(NamedTuple):
+    groups: list[Tensor]
+    """[n, features * dim] for each `Fields` of n ids."""
+    bags: list[Tensor]
+    """[stride, dim] sums, for each bag."""
 
 
 class Keyed(NamedTuple):
@@ -50,7 +61,7 @@ class Request(NamedTuple):
 
 
 class Exchange:
-    """A `Lookup`. Gradients are averaged over the ranks, and all ranks must make the same calls in the same order."""
+    """Backpropagating into the vectors updates their rows. All ranks must make the same calls in the same order."""
 
     def __init__(self, sharded: DistributedModelParallel, plan: Plan, device: torch.device) -> None:
         self._sharded, self._plan = sharded, plan
@@ -62,16 +73,8 @@ class Exchange:
             for kernel in self._sequence_kernels:
                 pool_single_ids(kernel)
 
-    def regularise(self, strength: float) -> None:
-        attach_mba(self._sharded, self._plan.counts(), strength)
-
-    def schedule(self, step: int, lr: float) -> None:
-        for kernel in local_kernels(self._sharded):
-            kernel.emb_module.set_learning_rate(lr)
-            # Adam's bias correction counts forward passes, which would include those of evaluation.
-            kernel.emb_module.iter_cpu.fill_(step)
-
     def request(self, groups: list[Fields], bags: dict[str, Lists], stride: int) -> Request:
+        """Pack rows of every table, with NumPy alone. `stride` is the largest number of samples on any rank."""
         keys = self._plan.keys
         asked = {
             feature: [group[feature] for group in groups if feature in group] for feature in keys if feature not in bags
@@ -98,6 +101,7 @@ class Exchange:
         )
 
     def send(self, request: Request) -> Callable[[], Vectors]:
+        """Start sending an uploaded request's ids. The call returned looks them up, with the weights of that time."""
         ids = request.sequences.jagged()
         # One rank has nothing to exchange, so it skips TorchRec's per-step Python.
         sequences = None if self._alone else self._exchange("sequence", ids)

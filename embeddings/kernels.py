@@ -1,7 +1,6 @@
 """The FBGEMM kernels inside TorchRec's sharded collections. No other file touches their private names."""
 
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -27,21 +26,6 @@ def local_shards(kernel: Any) -> Iterator[tuple[str, slice, slice]]:
     for table in kernel.config.embedding_tables:
         row, column = table.local_metadata.shard_offsets
         yield table.name, slice(row, row + table.local_rows), slice(column, column + table.local_cols)
-
-
-def first_rows(kernel: Any) -> dict[str, int]:
-    """Where each table starts in `joined_memory`."""
-    tables = kernel.config.embedding_tables
-    starts = accumulate((table.local_rows for table in tables), initial=0)
-    return {table.name: start for table, start in zip(tables, starts, strict=False)}
-
-
-def joined_memory(kernel: Any) -> list[Tensor]:
-    """The weights and then each part of the optimizer's state, as views that run through all tables of a kernel."""
-    module = kernel.emb_module
-    rows = sum(table.local_rows for table in kernel.config.embedding_tables)
-    firsts = [module.split_embedding_weights()[0], *next(iter(module.split_optimizer_states()), [])]
-    return [first.as_strided((rows, *first.shape[1:]), first.stride()) for first in firsts]
 
 
 def with_single_bags(features: KeyedJaggedTensor, *, keep: bool) -> KeyedJaggedTensor:

@@ -29,23 +29,17 @@ def attach_mba(model: nn.Module, counts: Mapping[str, ArrayLike], strength: floa
         kernel.forward = hook.pooled if isinstance(kernel, BatchedFusedEmbeddingBag) else hook.sequence
 
 
-def decay_of(kernel: Any, counts: Mapping[str, ArrayLike], strength: float) -> Tensor:
-    """lambda / n_j for the rows of all shards in a kernel, end to end."""
-    shards = list(local_shards(kernel))
-    n = np.concatenate([np.asarray(counts[name])[rows] for name, rows, _ in shards], dtype=np.float32)
-    if len(n) != sum(rows.stop - rows.start for _, rows, _ in shards):
-        raise ValueError(f"MBA needs a count for every row of {[name for name, _, _ in shards]}")
-    return torch.from_numpy(strength / n.clip(1)).to(kernel.emb_module.current_device)
-
-
 class _Hook:
     """The term is a multiple of the looked-up vector, so the tables themselves are never read."""
 
     def __init__(self, kernel: Any, counts: Mapping[str, ArrayLike], strength: float) -> None:
         self.lookup = kernel.forward
         device, shards = kernel.emb_module.current_device, list(local_shards(kernel))
-        self.decay = decay_of(kernel, counts, strength)
-        self.elected = torch.empty(len(self.decay), dtype=torch.int32, device=device)
+        n = np.concatenate([np.asarray(counts[name])[rows] for name, rows, _ in shards], dtype=np.float32)
+        if len(n) != sum(rows.stop - rows.start for _, rows, _ in shards):
+            raise ValueError(f"MBA needs a count for every row of {[name for name, _, _ in shards]}")
+        self.decay = torch.from_numpy(strength / n.clip(1)).to(device)
+        self.elected = torch.empty(len(n), dtype=torch.int32, device=device)
         starts = [0, *accumulate(rows.stop - rows.start for _, rows, _ in shards)]
         shard_of_key = kernel.emb_module.feature_table_map
         self.first_row = torch.tensor([starts[shard] for shard in shard_of_key], device=device)

@@ -74,9 +74,6 @@ class Plan:
             self.shards = self._as_told("row_wise")  # the planner knows nothing of MBA's memory
         require_room(self.needs(), cluster, config)
 
-    def counts(self) -> dict[str, Array]:
-        return {key: table.counts for key, table in self.tables.items()}
-
     def placements(self) -> dict[str, dict[str, Any]]:
         """Each feature's sharding and ranks."""
         return {name: {"sharding": s.sharding_type, "ranks": list(s.ranks)} for name, s in self._by_feature().items()}

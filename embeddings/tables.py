@@ -12,7 +12,7 @@ from dinrec.embeddings.capacity import Cluster, require_room
 from dinrec.embeddings.config import EmbeddingsConfig
 from dinrec.embeddings.exchange import Exchange
 from dinrec.embeddings.kernels import local_kernels, local_shards
-from dinrec.embeddings.lookup import Lookup
+from dinrec.embeddings.mba import attach_mba
 from dinrec.embeddings.plan import Plan, Table, fold_onto_gpus, joint_needs
 from dinrec.inputs.errors import UserError
 
@@ -22,7 +22,7 @@ _INIT_BLOCK = 16_384
 class Tables:
     """An EmbeddingCollection and an EmbeddingBagCollection that update themselves in the backward pass.
 
-    `direct` is for float32 tables that lie whole in one GPU's memory. `beside` has the model's other plans.
+    Their gradients are averaged over the ranks. `beside` has the model's other plans.
     """
 
     def __init__(
@@ -31,7 +31,6 @@ class Tables:
         dim: int,
         config: EmbeddingsConfig,
         device: torch.device,
-        direct: bool = False,
         beside: Sequence[Plan] = (),
     ) -> None:
         if config.optimizer == "adam" and device.type == "cpu":
@@ -49,13 +48,7 @@ class Tables:
             sharders=[*plan.sharders.values()],
             init_data_parallel=False,
         )
-        self.lookup: Lookup
-        if direct:
-            from dinrec.embeddings.direct.lookup import Direct  # a CPU install has no Triton
-
-            self.lookup = Direct(self._sharded, plan, config.optimizer, device)
-        else:
-            self.lookup = Exchange(self._sharded, plan, device)
+        self.lookup = Exchange(self._sharded, plan, device)
 
     def initialise(self, seed: list[int]) -> None:
         """Draw each row from its table and its global number, so that the plan doesn't show in the result."""
@@ -71,11 +64,14 @@ class Tables:
     def regularise(self, strength: float) -> None:
         """Turn on mini-batch aware L2."""
         if strength:
-            self.lookup.regularise(strength)
+            attach_mba(self._sharded, {key: table.counts for key, table in self.plan.tables.items()}, strength)
 
     def schedule(self, step: int, factor: float) -> None:
         """Prepare for update number `step`, counted from 0, at `factor` times the learning rate."""
-        self.lookup.schedule(step, self.config.lr * factor)
+        for kernel in local_kernels(self._sharded):
+            kernel.emb_module.set_learning_rate(self.config.lr * factor)
+            # Adam's bias correction counts forward passes, which would include those of evaluation.
+            kernel.emb_module.iter_cpu.fill_(step)
 
     def weights(self) -> dict[str, Any]:
         """Sharded tensors that share the live memory, named `table0`, `table1` and so on.

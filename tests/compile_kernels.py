@@ -6,7 +6,6 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from dinrec.embeddings.direct import kernels as direct
 from dinrec.models.ops import attention, dice
 from dinrec.models.ops.dispatch import using
 
@@ -33,9 +32,3 @@ with using("gpu"), torch.autocast("cpu", torch.bfloat16):
     attention.top_trial(cpu, 5)
     dice.dice_trial(cpu, 40, 80)
     dice.dice_trial(cpu, 1, 40)
-
-rows, floats, (_, tile) = torch.zeros(1, dtype=torch.int32), torch.zeros(1), direct.tiling(1, 32)
-direct.look_up[1,](rows, floats, floats, rows, 9, 9, *tile)
-direct.add_up[1,](rows, floats, rows, floats, 9, *tile)
-for optimizer in ("sgd", "adagrad", "rowwise_adagrad", "adam"):
-    direct.update[1,](rows, floats, rows, *[floats] * 5, 9, 9, optimizer, *tile)

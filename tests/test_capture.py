@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from dinrec.embeddings.exchange import Exchange
 from dinrec.inputs.loader import Loader
 from dinrec.inputs.prepare import prepare
 from dinrec.trainer import capture, compiling, load_job, speed, step
@@ -24,8 +23,6 @@ def stand_in_for_a_gpu(compiled):
     """In a rank's own process."""
     speed.why_not_captured = lambda job, device: None
     capture.Captured._record = lambda self, work: (work(), work)
-    if torch.distributed.get_world_size() == 1:
-        speed.why_not_direct = lambda job, device, rows: None
     if compiled:
         speed.why_not_compiled = lambda job, device, events: None
         step.Compiled = partial(compiling.Compiled, backend="aot_eager")
@@ -34,9 +31,7 @@ def stand_in_for_a_gpu(compiled):
 def loss_curves(job, way, steps=14):
     """Each stage's losses, number of captures and path. The steps cross an epoch's short last batch twice."""
     capture._QUANTUM = 4
-    if way == "eager":
-        speed.why_not_direct = lambda job, device, rows: "FBGEMM is the reference"
-    elif not GPU:
+    if way != "eager" and not GPU:
         stand_in_for_a_gpu(way == "compiled")
     settings = {"cuda_graph": way != "eager", "compile": way == "compiled", "strict": True, "bf16": False}
     job = job.model_copy(update={"train": job.train.model_copy(update=settings)})
@@ -45,7 +40,7 @@ def loss_curves(job, way, steps=14):
         model = Model(job, data.encoding, ranks.device)
         for tables in model.all_tables.values():
             tables.initialise([0])
-            if way != "eager" and isinstance(tables.lookup, Exchange):
+            if way != "eager":
                 tables.lookup.deduplicates = False
         results = []
         for stepper in map(step.Stepper, stages_of(model, Loader(data, job.train.batch_size, 0, ranks.share))):
@@ -67,7 +62,6 @@ def compare(job, way, ranks, steps=14):
             assert 1 <= captures <= 6
             assert path["captured"]["used"] == GPU
             assert path["compiled"]["used"] == (way == "compiled")
-            assert path["direct_tables"]["used"] == (ranks == 1)
 
 
 @pytest.mark.parametrize("name", ["base", "din", "dpn"])

@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-from dinrec.embeddings.direct.lookup import Direct
 from dinrec.inputs.errors import UserError
 from dinrec.models import DIN, Dice, share_statistics
 from dinrec.models.ops.dispatch import random_leaves, using
@@ -52,11 +51,6 @@ def break_tracing():
     speed.why_not_compiled = lambda job, device, events: None
 
 
-def break_the_direct_update():
-    Direct.regularise = lambda self, strength: None
-    speed.why_not_direct = lambda job, device, rows: None
-
-
 def train_broken(breaking, job_file, folder):
     """The strict job's error, and the other's path."""
     breaking()
@@ -73,7 +67,6 @@ def train_broken(breaking, job_file, folder):
         (break_a_kernel, 2, "kernels", "failed on rank 1 (OSError: stale file handle)"),
         (break_the_compiler, 2, "compiled", "failed on rank 1 (OSError: stale file handle)"),
         (break_tracing, 1, "compiled", "Compiling the tower failed"),
-        (break_the_direct_update, 1, "direct_tables", "the weights differ from FBGEMM's"),
         pytest.param(wait_for_the_host, 1, "captured", "Capturing", marks=pytest.mark.skipif(not GPU, reason="no GPU")),
     ],
 )
@@ -89,14 +82,13 @@ def test_a_failed_shortcut_is_named_and_changes_no_result(job_file, tmp_path, br
 def test_the_log_and_the_metrics_say_which_path_ran(job_file, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("dinrec"), "propagate", True)
     with caplog.at_level(logging.INFO, "dinrec"):
-        path = train(load_job(job_file, SHORT | {"model.head_layers": [6, 200]}), tmp_path)["path"]
+        path = train(load_job(job_file, SHORT | {"model.head_layers": [200, 6]}), tmp_path)["path"]
     assert {name: part["used"] for name, part in path.items()} == {
         "kernels": GPU,
         "compiled": False,
         "captured": GPU,
-        "direct_tables": GPU,
     }
-    reason = "dice 200x6 is too wide for its kernel" if GPU else "the job is too short to repay compiling"
+    reason = "dice 6x200 is too wide for its kernel" if GPU else "the job is too short to repay compiling"
     assert path["kernels"]["why_not"] == reason
     (line,) = [message for message in caplog.messages if message.startswith("train path: ")]
     assert reason in line

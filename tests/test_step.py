@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import reference
 from dinrec.inputs.loader import Loader, Share
 from dinrec.inputs.prepare import prepare
-from dinrec.trainer import load_job, speed
+from dinrec.trainer import load_job
 from dinrec.trainer.model import Model
 from dinrec.trainer.ranks import joined
 from dinrec.trainer.stages import Clicks
@@ -36,10 +36,7 @@ def whole(state):
     return {name: sum(other.get(name, 0) for other in parts) for part in parts for name in part}
 
 
-def take_steps(job, direct=None):
-    if direct is not None:  # only in a rank's own process
-        speed.why_not_direct = lambda job, device, rows: None if direct else "FBGEMM is under test"
-
+def take_steps(job):
     def snapshot():
         state = {name: tensor.cpu().clone() for name, tensor in model.tower.state_dict().items()}
         for kind, tables in model.all_tables.items():
@@ -137,20 +134,10 @@ def sparse_job_file(tmp_path_factory):
 )
 @pytest.mark.parametrize("compiled", [False, True])
 def test_steps_match_the_reference(sparse_job_file, name, optimizer, sharding, ranks, compiled):
-    compare_with_the_reference(sparse_job_file, name, optimizer, sharding, ranks, compiled, direct=False)
-
-
-@pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise_adagrad", pytest.param("adam", marks=needs_gpu)])
-def test_direct_tables_match_the_reference(sparse_job_file, optimizer):
-    name = "dpn" if optimizer == "rowwise_adagrad" else "din"
-    compare_with_the_reference(sparse_job_file, name, optimizer, "auto", 1, False, direct=True)
-
-
-def compare_with_the_reference(sparse_job_file, name, optimizer, sharding, ranks, compiled, direct):
     embeddings = {"optimizer": optimizer, "sharding": sharding, "mba": 0.3, "init": 0.3}
     settings = {"model.name": name, "embeddings": embeddings, "train.batch_size": 11, "train.warmup_steps": 3}
     job = load_job(sparse_job_file, settings | {"train.compile": compiled, "train.averaging": 100})
-    (before, after, losses, state), *others = on_ranks(ranks, take_steps, job, direct)
+    (before, after, losses, state), *others = on_ranks(ranks, take_steps, job)
     expected, expected_losses, touched = reference_steps(job, before)
 
     assert losses == pytest.approx(expected_losses, rel=1e-5)

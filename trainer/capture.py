@@ -1,4 +1,8 @@
-"""A step as one CUDA graph, so that the host launches it once instead of hundreds of times."""
+"""The tower's part of a step as one CUDA graph, so that the host launches it once instead of hundreds of times.
+
+Lookups stay outside: FBGEMM reads its learning rate and Adam's step on the host, and a graph would freeze them.
+Filler is added after the lookup, so it touches no row of any table.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -49,8 +53,7 @@ class Captured:
             loss, *gradients = self._replay()
         # The base model, for one, takes no gradient to a history's candidate.
         used = [(leaf, g[: len(leaf)]) for (leaf, _), g in zip(trained, gradients, strict=True) if g is not None]
-        if used:
-            torch.autograd.backward(*zip(*used, strict=True))
+        torch.autograd.backward(*zip(*used, strict=True))
         return loss.clone()
 
     def release(self) -> None:
@@ -88,7 +91,7 @@ class Captured:
         results: list[Tensor] = []
 
         def capture() -> None:
-            # After a failure, `graph` would leave the side stream current. A checkpoint's thread may go on meanwhile.
+            # After a failure, `graph` would leave the side stream current. The loader's threads go on meanwhile.
             with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                 results.extend(work())
 

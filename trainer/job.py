@@ -56,7 +56,7 @@ class TrainConfig(Section):
     compile: bool | None = None
     """Compile the tower, with Numba on CPUs and torch.compile on GPUs. If unset, when the job repays it."""
     cuda_graph: bool = True
-    """On GPUs, replay the step as a CUDA graph."""
+    """On GPUs, replay the tower's step as a CUDA graph."""
     strict: bool = False
     """End with an error if a kernel, compiling or capturing fails, instead of taking a slower way."""
     bf16: bool = True

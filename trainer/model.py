@@ -9,25 +9,22 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinrec.embeddings.lookup import Packed
+from dinrec.embeddings.exchange import Packed, Request
 from dinrec.embeddings.plan import Table
 from dinrec.embeddings.tables import Tables
-from dinrec.embeddings.trial import try_direct
 from dinrec.inputs.encoding import Encoding
 from dinrec.inputs.samples import Array, Lists, Samples, offsets_of, ranges
 from dinrec.models.dice import share_statistics
 from dinrec.models.inputs import History, Inputs
-from dinrec.trainer import speed
 from dinrec.trainer.job import Job
-from dinrec.trainer.shortcuts import Shortcut
 from dinrec.trainer.tower import new_tower
 
 
 class Batch(NamedTuple):
     """One rank's samples, and then filler up to the stride. So the tower sees as many on every rank, and never none."""
 
-    request: Any
-    refiner_request: Any | None
+    request: Request
+    refiner_request: Request | None
     numbers: Packed
     real: Packed
     offsets: dict[str, Packed]
@@ -43,20 +40,11 @@ class Model:
         self.job, self.device, self.tower = job, device, new_tower(job).to(device)
         counts = {name: vocabulary.counts for name, vocabulary in encoding.vocabularies.items()}
         described = describe_tables(job, counts, {name: h.max_length / 2 for name, h in job.all_histories.items()})
-        why_not = speed.why_not_direct(job, device, sum(map(len, counts.values())))
-        self.direct = Shortcut("direct_tables", job.train.strict, why_not)
-
-        def trial() -> None:
-            for _, dim in described.values():
-                try_direct(dim, job.embeddings.optimizer, device)
-
         with torch.random.fork_rng(devices=[]):  # TorchRec draws weights, which are replaced later
-            if self.direct.open:
-                self.direct.attempt("The trial of the tables' Triton kernels", trial)
             self.all_tables: dict[str, Tables] = {}
             for kind, (group, dim) in described.items():
                 earlier = [tables.plan for tables in self.all_tables.values()]
-                self.all_tables[kind] = Tables(group, dim, job.embeddings, device, self.direct.used, earlier)
+                self.all_tables[kind] = Tables(group, dim, job.embeddings, device, earlier)
         self.tables, self.refiner_tables = self.all_tables["tables"], self.all_tables.get("refiner_tables")
         assert dist.group.WORLD is not None
         share_statistics(self.tower, dist.group.WORLD)
@@ -66,9 +54,7 @@ class Model:
         return {"tower": self.tower.state_dict()} | {name: t.weights() for name, t in self.all_tables.items()}
 
     def pack(self, samples: Samples, stride: int, *, training: bool = False) -> Batch:
-        """With NumPy alone, so in any thread or process. `stride` is at least the most samples that any rank has."""
-        if self.direct.used:  # reading a row again costs no more than copying its vector
-            samples = samples.unshared()
+        """With NumPy alone, so in any thread. `stride` is at least the most samples that any rank has."""
         offsets, shared = {}, {}
         for name, history in samples.histories.items():
             lengths = history.lengths
@@ -108,12 +94,12 @@ class Model:
 
         return receive
 
-    def refiner_request(self, events: Lists) -> Any:
+    def refiner_request(self, events: Lists) -> Request:
         assert self.refiner_tables
         fields = {name: events.values[name] for name in self.job.refiner_fields}
         return self.refiner_tables.lookup.request([fields], {}, 0)
 
-    def send_to_refiner(self, request: Any) -> Callable[[], Tensor]:
+    def send_to_refiner(self, request: Request) -> Callable[[], Tensor]:
         """Like `send`, for the [P, R] events that the refinement network sees."""
         assert self.refiner_tables
         lookup = self.refiner_tables.lookup.send(request)
@@ -128,7 +114,7 @@ def padded(array: Array, rows: int) -> Array:
 
 
 def fitted(vectors: Tensor, rows: int) -> Tensor:
-    """With filler added or cut off, to make this many rows."""
+    """With filler added, to make this many rows."""
     return vectors if len(vectors) == rows else F.pad(vectors, (0, 0, 0, rows - len(vectors)))
 
 

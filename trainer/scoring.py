@@ -20,7 +20,7 @@ from dinrec.trainer.ranks import Ranks
 from dinrec.trainer.shortcuts import Kernels
 
 # Per rank: small enough for a CPU's cache, and large enough to fill a GPU.
-_EVENTS_PER_BATCH = {"cpu": 32_768, "cuda": 1_200_000}
+_EVENTS_PER_BATCH = {"cpu": 32_768, "cuda": 1_048_576}
 _EVENTS_THAT_REPAY_COMPILING = 200_000
 """In one chunk: a file that fills its chunks is likely to have many."""
 
@@ -51,7 +51,7 @@ class Scorer:
                 raise UserError("there are no rows to evaluate, or only rows of weight 0")
             label, weight, group = map(np.concatenate, zip(*columns, strict=True))
             data = self.model.job.data
-            metrics = measure(logit, label, weight, None if data and not data.group else group, self.ranks.device)
+            metrics = measure(logit, label, weight, None if data and not data.group else group)
             metrics |= {f"unseen_candidates/{name}": count / len(label) for name, count in cold.items()}
             return metrics | {"unseen_share": float(unseen[0] / max(unseen[1], 1))}
 
@@ -82,9 +82,7 @@ class Scorer:
     def _load(self, batch: tuple[Samples, bool]) -> tuple[Samples, Batch, bool]:
         rows, large = batch
         share = self.ranks.share.of(len(rows))
-        mine = rows.between(share.start, share.stop)
-        if not self.model.direct.used:
-            mine = mine.sharing_histories()
+        mine = rows.between(share.start, share.stop).sharing_histories()
         packed = self.model.pack(mine, self.ranks.share.most(len(rows)))
         return rows, upload(packed, self.ranks.device), large
 

@@ -38,18 +38,6 @@ def why_not_captured(job: Job, device: torch.device) -> str | None:
     return None
 
 
-def why_not_direct(job: Job, device: torch.device, rows: int) -> str | None:
-    if device.type == "cpu":
-        return "it needs a GPU"
-    if dist.get_world_size() > 1:
-        return "the tables are spread over several ranks"
-    if job.embeddings.precision != "float32" or job.embeddings.memory != "device":
-        return "it needs float32 tables in the GPU's memory"
-    if rows >= 2**31:
-        return "the tables have 2^31 rows or more"
-    return None
-
-
 def _why_not_repaid(job: Job, device: torch.device, events: float) -> str | None:
     if job.train.compile is not None:
         return None if job.train.compile else "train.compile is false"

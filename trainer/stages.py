@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dinrec.embeddings.lookup import Packed
+from dinrec.embeddings.exchange import Packed, Request
 from dinrec.embeddings.tables import Tables
 from dinrec.inputs.loader import Loader
 from dinrec.models.dpn import DPN
@@ -44,11 +44,7 @@ class Stage(ABC):
 
     @abstractmethod
     def load(self, step: int) -> Loaded:
-        """Read and pack a batch with NumPy alone, so in any thread or process."""
-
-    @abstractmethod
-    def requests(self, batch: Any) -> list[Any]:
-        """What the batch asks of the tables."""
+        """Read and pack a batch with NumPy alone, so in any thread."""
 
     @abstractmethod
     def send(self, batch: Any) -> Callable[[], Any]:
@@ -81,9 +77,6 @@ class Clicks(Stage):
         samples, _, most = self.loader.batch(step)
         targets = padded(samples.label, self.stride), padded(samples.weight, self.stride)
         return Loaded(self.model.pack(samples, self.stride, training=True), targets, most)
-
-    def requests(self, batch: Batch) -> list[Any]:
-        return [request for request in (batch.request, batch.refiner_request) if request]
 
     def send(self, batch: Batch) -> Callable[[], Inputs]:
         return self.model.send(batch)
@@ -124,10 +117,7 @@ class Pretraining(Stage):
         weights = (windows.wanted / max(windows.total, 1)).astype("float32")
         return Loaded(self.model.refiner_request(windows.events), (padded(weights, self.stride),), [])
 
-    def requests(self, batch: Any) -> list[Any]:
-        return [batch]
-
-    def send(self, batch: Any) -> Callable[[], Tensor]:
+    def send(self, batch: Request) -> Callable[[], Tensor]:
         receive, window = self.model.send_to_refiner(batch), self.options.window
         return lambda: fitted(receive(), self.stride * window).unflatten(0, (self.stride, window))
 

@@ -1,7 +1,6 @@
 """The training step: lookup, tower, loss, and the update of tower and tables."""
 
 import math
-from collections import deque
 from collections.abc import Generator, Iterator
 from itertools import chain, pairwise
 from typing import Any
@@ -10,16 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dinrec.inputs.prefetch import ahead
 from dinrec.trainer import speed
 from dinrec.trainer.capture import Captured
 from dinrec.trainer.compiling import Compiled
-from dinrec.trainer.feeding import Feeder
+from dinrec.trainer.feeding import upload
 from dinrec.trainer.job import TrainConfig
 from dinrec.trainer.shortcuts import Kernels, Shortcut, account
 from dinrec.trainer.stages import Loaded, Stage
-
-_STEPS_UNDER_WAY = 8
-"""The host runs at most this far ahead of a GPU, which bounds the batches in its memory."""
 
 
 def schedule(config: TrainConfig, step: int, stage: Stage) -> float:
@@ -52,20 +49,16 @@ class Stepper:
         self._compiling = Shortcut("compiled", strict, speed.why_not_compiled(job, self.device, events))
         self._capturing = Shortcut("captured", strict, speed.why_not_captured(job, self.device))
         self._loss = Compiled(stage.loss, self._compiling) if self._compiling.open else stage.loss
-        self._direct = stage.model.direct.used
         # Buffers also give all ranks the same shapes, so that they compile the same graph.
         self._buffered = self._capturing.open or self._compiling.open
-        self.captured = Captured(self._look_up_and_update if self._direct else self._update, self._capturing)
-        self.feeder = Feeder(stage.load, self.device, self.stop)
-        self._under_way: deque[torch.Event] = deque()
+        self.captured = Captured(self._update, self._capturing)
 
     def path(self) -> dict[str, Any]:
         """Which shortcuts the steps so far have taken, and why not the others."""
-        return account(self.kernels, self._compiling, self._capturing, self.stage.model.direct)
+        return account(self.kernels, self._compiling, self._capturing)
 
     def close(self) -> None:
-        """End the loader's processes and free the CUDA graph."""
-        self.feeder.close()
+        """Free the CUDA graph."""
         self.captured.release()
 
     def state(self) -> dict[str, Any]:
@@ -77,7 +70,7 @@ class Stepper:
     def run(self, start: int, stop: int) -> Generator[Tensor, None, None]:
         """Take these steps, and yield each one's global loss without waiting for the device.
 
-        The coming batches load meanwhile, and the next batch's ids travel while this one is computed.
+        Threads load the coming batches, and the next batch's ids travel while this one is computed.
         """
         self.stage.model.tower.train()
         self._trade_places()
@@ -93,43 +86,28 @@ class Stepper:
             parameter.copy_(other)
             other.copy_(held)
 
+    def load(self, step: int) -> Loaded:
+        return upload(self.stage.load(step), self.device)
+
     def _steps(self, start: int, stop: int) -> Iterator[Tensor]:
-        batches = self.feeder.batches(range(start, stop))
-        sent = ((loaded, None if self._direct else self.stage.send(loaded.batch)) for loaded in batches)
+        sent = ((loaded, self.stage.send(loaded.batch)) for loaded in ahead(self.load, range(start, stop)))
         for step, (current, _) in enumerate(pairwise(chain(sent, [None])), start):
             assert current
             loaded, receive = current
             factor = schedule(self.config, step, self.stage)
             self._lr.fill_(self.config.lr * factor)
             self.stage.tables.schedule(step, factor)
-            loss = self._step_from_vectors(receive(), loaded) if receive else self._step_from_rows(loaded)
+            loss = self._step(receive(), loaded)
             with torch.no_grad():  # Early weights are soon out of date, so the average starts short.
                 torch._foreach_lerp_(self._other, self._parameters, max(1 / self.config.averaging, 10 / (step + 10)))
-            self._keep_pace()
             yield loss
 
-    def _step_from_vectors(self, inputs: Any, loaded: Loaded) -> Tensor:
+    def _step(self, inputs: Any, loaded: Loaded) -> Tensor:
         """TorchRec's lookup waits for the host, so only what follows it can be captured."""
         if not self._buffered:
             return self._update(inputs, *loaded.targets)
         groups = zip(self.stage.growing(inputs), loaded.most, strict=True)
         return self.captured((inputs, *loaded.targets), [(tensor, most) for group, most in groups for tensor in group])
-
-    def _step_from_rows(self, loaded: Loaded) -> Tensor:
-        """With direct tables, the whole step can be."""
-        if not self._buffered:
-            return self._look_up_and_update(loaded.batch, *loaded.targets)
-        arrays = [array for request in self.stage.requests(loaded.batch) for array in request.arrays()]
-        return self.captured((loaded.batch, *loaded.targets), [(array, array.shape[0]) for array in arrays])
-
-    def _keep_pace(self) -> None:
-        if self.device.type == "cuda":
-            self._under_way.append(torch.cuda.current_stream(self.device).record_event())
-            if len(self._under_way) > _STEPS_UNDER_WAY:
-                self._under_way.popleft().synchronize()
-
-    def _look_up_and_update(self, batch: Any, *targets: Tensor) -> Tensor:
-        return self._update(self.stage.send(batch)(), *targets)
 
     def _update(self, inputs: Any, *targets: Tensor) -> Tensor:
         """Update the tower, and backpropagate into the inputs, which updates the tables that they came from."""

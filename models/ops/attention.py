@@ -26,7 +26,7 @@ def project_concat(events: Tensor, segments: Layout, shift: Tensor, matrices: Te
     if isinstance(segments, Grid):
         return segments.project(events, shift, matrices[0] + candidate.unsqueeze(2) * matrices[1])
     if kernels := kernels_for(events, concat_trial, *matrices.shape[1:]):
-        return _project(events, segments, shift, matrices, candidate, kernels)
+        return _Projection.apply(events, shift, matrices, candidate, segments.offsets, compute_dtype(events), kernels)
     return segments.spread(shift) + events @ matrices[0] + (events * segments.spread(candidate)) @ matrices[1]
 
 
@@ -35,7 +35,7 @@ def project_outer(events: Tensor, segments: Layout, shift: Tensor, matrices: Ten
     if isinstance(segments, Grid):
         return segments.project(events, shift, matrices)
     if kernels := kernels_for(events, outer_trial, *matrices.shape[1:]):
-        return _project(events, segments, shift, matrices, None, kernels)
+        return _Projection.apply(events, shift, matrices, None, segments.offsets, compute_dtype(events), kernels)
     return segments.spread(shift) + segments.matmul(events, matrices)
 
 
@@ -65,13 +65,6 @@ def top(scores: Tensor, segments: Layout, count: int) -> Tensor:
     return torch.stack(found, 1)
 
 
-def _project(
-    events: Tensor, segments: Segments, shift: Tensor, matrices: Tensor, candidate: Tensor | None, kernels: Any
-) -> Tensor:
-    shift = shift.to(compute_dtype(events))
-    return _Projection.apply(events, shift, matrices, candidate, segments.offsets, segments.sample, kernels)
-
-
 class _Scaling(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, events: Tensor, scales: Tensor, choice: Tensor, kernels: Any) -> Tensor:
@@ -87,9 +80,9 @@ class _Scaling(torch.autograd.Function):
 class _Projection(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        events, shift, matrices, candidate, offsets, sample, ctx.kernels = arguments
-        ctx.save_for_backward(events, matrices, candidate, offsets, sample)
-        return ctx.kernels.project_forward(events, shift, matrices, candidate, offsets, sample)
+        events, shift, matrices, candidate, offsets, dtype, ctx.kernels = arguments
+        ctx.save_for_backward(events, matrices, candidate, offsets)
+        return ctx.kernels.project_forward(events, shift.to(dtype), matrices, candidate, offsets)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

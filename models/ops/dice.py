@@ -44,7 +44,7 @@ def dice_linear(
 
     The body and the kernels send the same messages, so ranks need not agree on which of them runs.
     """
-    kernels = kernels_for(s, dice_trial, *weight.shape, widest=len(weight))
+    kernels = kernels_for(s, dice_trial, *weight.shape)
     if kernels is None or (fixed is not None and torch.is_grad_enabled()):
         activations, used = dice(s.to(alpha.dtype), real, alpha, fixed, group)
         return F.linear(activations, weight, bias), used

@@ -39,11 +39,11 @@ class Trials:
         self.verdicts: dict[tuple[Any, ...], bool] = {}
         self.too_wide: list[str] = []
 
-    def trusts(self, trial: Trial, device: torch.device, dtype: torch.dtype, *widths: int, widest: int = 0) -> bool:
+    def trusts(self, trial: Trial, device: torch.device, dtype: torch.dtype, *widths: int) -> bool:
         key = (trial, dtype, widths)
         if key not in self.verdicts:
             name = f"{trial.__name__.removesuffix('_trial')} {'x'.join(map(str, widths))}"
-            if (widest or max(widths)) > WIDEST:
+            if max(widths) > WIDEST:
                 self.too_wide.append(name)
                 self.verdicts[key] = False
             else:
@@ -76,24 +76,21 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
 
 
-def kernels_for(tensor: Tensor, trial: Trial, *widths: int, widest: int = 0) -> ModuleType | None:
-    """The kernels to use, or None for the body. The choice never depends on values.
-
-    `widest` is the largest width that a Triton program holds whole, where that is not the largest of all.
-    """
+def kernels_for(tensor: Tensor, trial: Trial, *widths: int) -> ModuleType | None:
+    """The kernels to use, or None for the body. The choice never depends on values, so all ranks make the same."""
     dtype = compute_dtype(tensor)
     kind = _forced[-1] if _forced else "checked" if tensor.is_cuda else None
     if kind == "checked":
-        return _kernels["gpu"] if trusted(trial, tensor.device, dtype, *widths, widest=widest) else None
+        return _kernels["gpu"] if trusted(trial, tensor.device, dtype, *widths) else None
     if kind is None and tensor.is_cpu and dtype == torch.float32 and not torch.compiler.is_compiling():
         return _load("cpu")
     return _kernels.get(kind or "body")
 
 
 @torch.compiler.assume_constant_result
-def trusted(trial: Trial, device: torch.device, dtype: torch.dtype, *widths: int, widest: int = 0) -> bool:
+def trusted(trial: Trial, device: torch.device, dtype: torch.dtype, *widths: int) -> bool:
     """Whether a Triton kernel takes this type and these widths, and has passed its trial."""
-    return dtype != torch.float64 and _trials[-1].trusts(trial, device, dtype, *widths, widest=widest)
+    return dtype != torch.float64 and _trials[-1].trusts(trial, device, dtype, *widths)
 
 
 def _compare(trial: Trial, device: torch.device, dtype: torch.dtype, widths: tuple[int, ...]) -> None:

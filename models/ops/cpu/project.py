@@ -12,7 +12,7 @@ from dinrec.models.ops.cpu.tiles import Array, add_product, helper, kernel, part
 
 
 def project_forward(
-    events: Tensor, shift: Tensor, matrices: Tensor, candidate: Tensor | None, offsets: Tensor, sample: Tensor
+    events: Tensor, shift: Tensor, matrices: Tensor, candidate: Tensor | None, offsets: Tensor
 ) -> Tensor:
     output = shift.new_empty(len(events), shift.shape[1])
     output[offsets[-1] :] = 0
@@ -21,7 +21,7 @@ def project_forward(
 
 
 def project_backward(
-    gradient: Tensor, events: Tensor, matrices: Tensor, candidate: Tensor | None, offsets: Tensor, sample: Tensor
+    gradient: Tensor, events: Tensor, matrices: Tensor, candidate: Tensor | None, offsets: Tensor
 ) -> list[Tensor]:
     of_events, of_shift = events.new_empty(events.shape), events.new_zeros(len(offsets) - 1, gradient.shape[1])
     of_events[offsets[-1] :] = 0

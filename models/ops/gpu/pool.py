@@ -5,28 +5,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dinrec.models.ops.gpu.tiles import contiguous, dot, load_tile, padded, programs, store_row, store_tile
+from dinrec.models.ops.gpu.tiles import dot, load_tile, padded, programs, store_row, store_tile
 
 _ROWS = 32
-_ROWS_OF_A_SAMPLE = 16
-"""One warp takes a sample, and most histories are short."""
 
 
-@torch.library.custom_op("dinrec::scale_forward", mutates_args=())
 def scale_forward(events: Tensor, scales: Tensor, choice: Tensor) -> Tensor:
-    (choices, width), output = scales.shape, events.new_empty(events.shape)
-    sizes = len(events), choices, width, padded(width), _ROWS
-    _scale_forward[triton.cdiv(len(events), _ROWS),](*contiguous(events, scales, choice), output, *sizes)
-    return output
+    """Left to torch.compile, which makes one kernel of it."""
+    return events * scales.index_select(0, choice)
 
 
 @torch.library.custom_op("dinrec::scale_backward", mutates_args=())
 def scale_backward(gradient: Tensor, events: Tensor, scales: Tensor, choice: Tensor) -> tuple[Tensor, Tensor]:
-    (choices, width), shares = scales.shape, programs(len(events), 4 * _ROWS, 3, events)
-    of_events, of_scales = events.new_empty(events.shape), scales.new_empty(shares, choices, width)
-    operands = contiguous(gradient, events, scales, choice)
+    (choices, width), grid = scales.shape, programs(triton.cdiv(len(events), _ROWS), events)
+    of_events, of_scales = events.new_empty(events.shape), scales.new_empty(grid, choices, width)
+    operands = (t.contiguous() for t in (gradient, events, scales, choice))
     sizes = choices, padded(choices), width, padded(width), _ROWS
-    _scale_backward[shares,](*operands, of_events, of_scales, len(events), *sizes, num_stages=2)
+    _scale_backward[grid,](*operands, of_events, of_scales, len(events), *sizes, num_warps=8)
     return of_events, of_scales.sum(0)
 
 
@@ -34,8 +29,9 @@ def scale_backward(gradient: Tensor, events: Tensor, scales: Tensor, choice: Ten
 def pool_forward(events: Tensor, weights: Tensor, real: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     samples, width = len(offsets) - 1, events.shape[1]
     weighted, total = events.new_empty(samples, width), events.new_empty(samples, width)
-    operands = contiguous(events, weights, real, offsets)
-    _pool_forward[samples,](*operands, weighted, total, width, padded(width), _ROWS_OF_A_SAMPLE, num_warps=2)
+    if samples:
+        operands = (t.contiguous() for t in (events, weights, real, offsets))
+        _pool_forward[samples,](*operands, weighted, total, width, padded(width), _ROWS)
     return weighted, total
 
 
@@ -44,42 +40,27 @@ def pool_backward(
     of_weighted: Tensor, of_sum: Tensor, events: Tensor, weights: Tensor, real: Tensor, sample: Tensor
 ) -> tuple[Tensor, Tensor]:
     (count, width), results = events.shape, (events.new_empty(events.shape), weights.new_empty(weights.shape))
-    operands = contiguous(of_weighted, of_sum, events, weights, real, sample)
-    _pool_backward[triton.cdiv(count, _ROWS),](*operands, *results, count, len(of_sum), width, padded(width), _ROWS)
+    operands = (t.contiguous() for t in (of_weighted, of_sum, events, weights, real, sample))
+    _pool_backward[max(1, triton.cdiv(count, _ROWS)),](
+        *operands, *results, count, len(of_sum), width, padded(width), _ROWS
+    )
     return results
-
-
-def sample_sums(values: Tensor, offsets: Tensor) -> Tensor:
-    """[P, W] -> [B, W] in float32, for use inside other operators."""
-    samples, width = len(offsets) - 1, values.shape[1]
-    sums = values.new_empty(samples, width, dtype=torch.float32)
-    _sample_sums[samples,](*contiguous(values, offsets), sums, width, padded(width), _ROWS_OF_A_SAMPLE, num_warps=2)
-    return sums
 
 
 @torch.library.custom_op("dinrec::top", mutates_args=())
 def top(scores: Tensor, offsets: Tensor, count: int) -> Tensor:
     found = offsets.new_empty(len(offsets) - 1, count)
-    _top[len(found),](scores.float().contiguous(), offsets.contiguous(), found, count, 128, num_warps=1)
+    if len(found):
+        _top[len(found),](scores.float().contiguous(), offsets.contiguous(), found, count, 128, num_warps=1)
     return found
 
 
-scale_forward.register_fake(lambda events, scales, choice: events.new_empty(events.shape))
 scale_backward.register_fake(lambda _, events, scales, choice: tuple(t.new_empty(t.shape) for t in (events, scales)))
 pool_forward.register_fake(
     lambda events, weights, real, offsets: tuple(events.new_empty(offsets.shape[0] - 1, events.shape[1]) for _ in "ab")
 )
 pool_backward.register_fake(lambda _, __, events, weights, *___: tuple(t.new_empty(t.shape) for t in (events, weights)))
 top.register_fake(lambda scores, offsets, count: offsets.new_empty(offsets.shape[0] - 1, count))
-
-
-@triton.jit(do_not_specialize=["count"])
-def _scale_forward(
-    events, scales, choice, output, count, C: tl.constexpr, D: tl.constexpr, DP: tl.constexpr, ROWS: tl.constexpr
-):
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    chosen = load_tile(scales, tl.load(choice + rows, rows < count, other=0), C, D, DP)
-    store_tile(output, load_tile(events, rows, count, D, DP) * chosen, rows, count, D, DP)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -109,17 +90,8 @@ def _pool_forward(
         e = load_tile(events, rows, end, D, DP).to(tl.float32)
         first += e * tl.load(weights + rows, rows < end, other=0.0)[:, None]
         second += e * tl.load(real + rows, rows < end, other=0.0)[:, None]
-    store_row(weighted, tl.sum(first, 0), b, tl.arange(0, DP), D)
-    store_row(total, tl.sum(second, 0), b, tl.arange(0, DP), D)
-
-
-@triton.jit
-def _sample_sums(values, offsets, sums, D: tl.constexpr, DP: tl.constexpr, ROWS: tl.constexpr):
-    b = tl.program_id(0).to(tl.int64)
-    total, end = tl.zeros([ROWS, DP], tl.float32), tl.load(offsets + b + 1)
-    for start in range(tl.load(offsets + b), end, ROWS):
-        total += load_tile(values, start + tl.arange(0, ROWS), end, D, DP)
-    store_row(sums, tl.sum(total, 0), b, tl.arange(0, DP), D)
+    store_row(weighted, tl.sum(first, 0), b, D, DP)
+    store_row(total, tl.sum(second, 0), b, D, DP)
 
 
 @triton.jit(do_not_specialize=["count", "samples"])
