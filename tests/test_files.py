@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import io
 import os
 import threading
 import zipfile
@@ -16,6 +17,7 @@ from dinrec.inputs.config import DataConfig, Source
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.reading import columns, delimited, separators
 from dinrec.inputs.reading.files import find
+from dinrec.inputs.reading.loans import loans
 from dinrec.inputs.reading.stream import read
 
 NAMES = ["user", "query", "item"]
@@ -190,3 +192,11 @@ def test_a_change_at_a_web_address_is_noticed(tmp_path, dated):
             server.shutdown()
     assert stamps[0] == stamps[1]
     assert len(set(stamps)) == 3
+
+
+def test_reading_waits_for_a_thread_that_still_holds_the_file():
+    held = []
+    with loans() as lend:
+        held.append(lend(io.BytesIO()))
+        threading.Timer(0.05, held.clear).start()
+    assert not held

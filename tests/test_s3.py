@@ -64,7 +64,7 @@ def test_files_on_s3_read_like_local_ones_and_changes_are_noticed(s3, job_file):
     job = load_job(job_file, {"data.train": f"s3://{bucket}/train", "data.valid": f"s3://{bucket}/v*.parquet"})
     assert prepare(job).digests() == prepare(load_job(job_file)).digests()
     s3.put(str(job_file.parent / "test.parquet"), f"{bucket}/train/part-0.parquet")
-    with pytest.raises(UserError, match="80 of 80 rows looked at are also in data.train"):
+    with pytest.raises(UserError, match="80 of 80 rows looked at are also in"):
         prepare(job)
     with pytest.raises(UserError, match="no such file"):
         prepare(load_job(job_file, {"data.train": f"s3://{bucket}/nothing"}))

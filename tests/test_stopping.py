@@ -90,7 +90,7 @@ def test_a_signal_does_not_wait_for_a_validation_and_the_next_start_makes_it_up(
     job, run = load_job(job_file), tmp_path / "run"
     with (
         after_each_step(lambda step: step == at and os.kill(os.getpid(), signal.SIGTERM)),
-        patch.object(Scorer, "logits", autospec=True, side_effect=Scorer.logits) as scored,
+        patch.object(Scorer, "_load", autospec=True, side_effect=Scorer._load) as scored,
         pytest.raises(Stopped, match=f"saved at train step {at}"),
     ):
         train(job, run)

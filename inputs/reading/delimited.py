@@ -70,7 +70,7 @@ class DelimitedReader:
         try:
             with loans() as lend:
                 yield from pyarrow.csv.open_csv(
-                    lend(io.BufferedReader(self._stream)),  # type: ignore[type-var]
+                    lend(io.BufferedReader(self._stream)),
                     reading,
                     pyarrow.csv.ParseOptions(
                         delimiter=self._delimiter,
