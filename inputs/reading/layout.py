@@ -14,6 +14,7 @@ from dinrec.inputs.reading.separators import delimiter_for
 from dinrec.inputs.reading.spelling import MISSING
 
 _SEPARATORS = (",", "\t", ";", "|", "\x01", "::")
+_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n|$)")
 _ROWS = 200
 _NO_VALUE = frozenset(MISSING.to_pylist())
 
@@ -36,7 +37,7 @@ class _Row(NamedTuple):
 def find_layout(head: str, wanted: Sequence[str], options: Source) -> Layout:
     """The row that names most of the `wanted` columns is the header. Failing that, the rows' shape decides."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-    lines = re.findall(r"[^\r\n]*(?:\r\n|\r|\n|$)", head)[: 10 * _ROWS]
+    lines = [line[0] for line in islice(_LINE.finditer(head), 10 * _ROWS)]
     separators = [options.separator] if options.separator else _SEPARATORS
     tables = {sep: list(islice(_rows(lines, sep, options.quoting), _ROWS)) for sep in separators}
     sought = set(map(simplified, wanted))
