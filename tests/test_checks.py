@@ -107,6 +107,7 @@ LEAKS = {
     "missing unless clicked": (NUMBER, lambda y, random: np.where(y, random.normal(size=len(y)), np.nan)),
     "order id": (ID, lambda y, random: y * np.arange(len(y))),
     "basket": (BAG, lambda y, random: [random.integers(99, size=2 * n).tolist() for n in y]),
+    "one tag": (BAG, lambda y, random: [[*random.integers(50, size=4), *[99] * n] for n in y]),
     "nearly separating": (NUMBER, lambda y, random: random.normal(size=len(y)) - 4 * y),
     "in a band": (NUMBER, lambda y, random: (random.random(len(y)) + 2 - 2 * y) * random.choice([-1, 1], len(y))),
 }
@@ -128,10 +129,29 @@ def test_the_auc_of_a_leak_is_scikit_learns(tmp_path):
     assert f"AUC of {roc_auc_score(columns['label'], columns['after']):.3f} on 600" in message
 
 
-def test_a_history_that_ends_with_the_clicked_item_is_refused(tmp_path):
+HISTORY_LEAKS = {
+    "last event": lambda past, item, y: past + [item] * y,
+    "first event": lambda past, item, y: [item] * y + past,
+    "the length of": lambda past, item, y: past * y,
+}
+
+
+@pytest.mark.parametrize("leak", HISTORY_LEAKS)
+def test_a_history_that_was_written_after_the_click_is_refused(tmp_path, leak):
     columns = impressions()
-    columns["past"] = [p + [i] * y for p, i, y in zip(*map(columns.get, ("past", "item", "label")), strict=True)]
-    assert refusal(rows_job(tmp_path, columns))[1] == ["leak:past"]
+    columns["past"] = list(map(HISTORY_LEAKS[leak], columns["past"], columns["item"], columns["label"]))
+    message, names = refusal(rows_job(tmp_path, columns))
+    assert names == ["leak:past"]
+    assert leak in message
+
+
+def test_a_list_of_all_a_users_clicks_is_refused_but_a_taste_for_repeats_passes(tmp_path):
+    columns = impressions(items=1000)
+    user, item, label = columns["user"], columns["item"], columns["label"]
+    joined = columns | {"past": [item[(user == own) & (label == 1)].tolist() for own in user]}
+    assert "which several rows share" in refusal(rows_job(tmp_path, joined))[0]
+    repeats = [[*past, own if y else 1, *past] for past, own, y in zip(columns["past"], item, label, strict=True)]
+    assert len(prepare(rows_job(tmp_path, columns | {"past": repeats})).splits["train"]) == 600
 
 
 @pytest.mark.parametrize("owner", ["user", "item"])
@@ -139,6 +159,8 @@ def test_a_history_that_ends_with_the_clicked_item_is_refused(tmp_path):
 def test_a_label_that_follows_from_an_own_id_passes(tmp_path, owner, group):
     columns = impressions()
     columns |= {"label": columns[owner] % 2, "attribute": columns[owner] % 4, "visitor_key": columns["user"]}
+    if owner == "user":
+        columns["past"] = [past * y for past, y in zip(columns["past"], columns["label"], strict=True)]
     job = rows_job(tmp_path, columns, {"visitor_key": ID, "attribute": ID}, group=group)
     assert len(prepare(job).splits["train"]) == 600
 

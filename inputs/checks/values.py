@@ -1,7 +1,5 @@
 """Stored rows as plain columns, and the statistics that several checks share."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from dinrec.inputs.config import Schema
@@ -14,14 +12,19 @@ MISSING = -100.0
 _LEAST_EXPECTED_CHANGE = 8
 
 
-def feature_values(samples: Samples, schema: Schema, rows: Array | slice) -> Iterator[tuple[str, Array]]:
-    """Each stored feature with one value per row: floats for a number, and integers for an id or a whole bag."""
-    for name in schema.all_features:
-        if name in samples.ids or name in samples.bags or name in schema.named("number"):
-            yield name, values_of(name, samples, schema, rows)
+def stored_features(samples: Samples, schema: Schema) -> list[str]:
+    """An event log's targets don't hold their item's features."""
+    stored = {*samples.ids, *samples.bags, *schema.named("number")}
+    return [name for name in schema.all_features if name in stored]
+
+
+def finest_field(samples: Samples, schema: Schema, history: str, rows: Array) -> str:
+    """Of a history's features, the one with the most ids among the candidates."""
+    return max(schema.fields(history), key=lambda name: len(np.unique(samples.ids[name][rows])))
 
 
 def values_of(name: str, samples: Samples, schema: Schema, rows: Array | slice) -> Array:
+    """One value per row: floats for a number, and integers for an id or a whole bag."""
     if name in samples.ids:
         return samples.ids[name][rows]
     if name in samples.bags:
@@ -36,6 +39,12 @@ def list_hashes(lists: Lists, feature: str) -> Array:
     """One integer for each list, whatever its order."""
     sums = offsets_of(scramble(lists.values[feature]).view(np.int64))
     return np.diff(sums[lists.offsets])
+
+
+def holds(lists: Lists, feature: str, wanted: Array) -> Array:
+    """Whether each list holds its `wanted` id."""
+    matches = offsets_of(lists.values[feature] == np.repeat(wanted, lists.lengths))
+    return np.diff(matches[lists.offsets]) > 0
 
 
 def is_number(values: Array) -> bool:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from dinrec.inputs.checks.evidence import auc_alone, surprise
 from dinrec.inputs.guess import names
 from dinrec.inputs.guess.column import Column
 from dinrec.inputs.samples import Array
@@ -28,7 +29,7 @@ def leak(column: Column, label: Column, *owners: Column | None) -> str | None:
             return f"it is filled in only where {label.name} is 1, so it is known only after the click"
         if _only_with(column.codes, ~clicked, 0):
             return f"it is filled in only where {label.name} is 0, so it is known only afterwards"
-        if any(separates(scores, clicked) for scores in _scores(column, clicked)):
+        if any(separates(values, clicked) for values in _views(column)):
             return f"it alone gives {label.name} away"
     if named_like_a_reaction(column):
         return "its name suggests another label, or something known only after the click"
@@ -53,31 +54,20 @@ def _only_with(codes: Array, chosen: Array, exceptions: float) -> bool:
     departs = codes != values[counts.argmax()]
     if counts.sum() < _FEWEST_OF_A_CLASS or departs[~chosen].mean() > exceptions * departs[chosen].mean():
         return False
-    share, usual = chosen[departs].mean() if departs.any() else 0, chosen.mean()
-    # The divergence of the two shares bounds the chance of an accident.
-    divergence = sum(p * np.log(p / q) for p, q in ((share, usual), (1 - share, 1 - usual)) if p)
-    return bool(departs.sum() * divergence > _SURPRISE)
+    return surprise(chosen[departs].sum(), departs.sum(), chosen.mean()) > _SURPRISE
 
 
-def _scores(column: Column, clicked: Array) -> list[Array]:
-    """What a model could make of the column alone: its size, and each value's click rate in the other half."""
+def _views(column: Column) -> list[Array]:
+    """The column as ids, and as numbers if it can be."""
     assert column.codes is not None
-    codes = np.unique(column.codes, return_inverse=True)[1]
-    half = np.random.default_rng(0).random(len(codes)) < 0.5
-    rates = np.zeros(len(codes))
-    for part in (half, ~half):
-        clicks, shown = (np.bincount(codes[~part], weights[~part], len(codes)) for weights in (clicked, clicked >= 0))
-        rates[part] = ((clicks + clicked.mean()) / (shown + 1))[codes[part]]
+    ids = np.unique(column.codes, return_inverse=True)[1]
     if column.numbers is None:
-        return [rates]
-    sizes = np.full(len(codes), -np.inf)
+        return [ids]
+    sizes = np.full(len(ids), -np.inf)
     sizes[~column.missing] = column.numbers
-    return [rates, sizes, -sizes]
+    return [ids, sizes]
 
 
-def separates(scores: Array, clicked: Array) -> bool:
-    positives, negatives = scores[clicked], np.sort(scores[~clicked])
-    if min(len(positives), len(negatives)) < _FEWEST_OF_A_CLASS:
-        return False
-    beaten = (np.searchsorted(negatives, positives, "left") + np.searchsorted(negatives, positives, "right")) / 2
-    return bool(beaten.mean() / len(negatives) >= _SEPARATING_AUC)
+def separates(values: Array, clicked: Array) -> bool:
+    enough = min(clicked.sum(), (~clicked).sum()) >= _FEWEST_OF_A_CLASS
+    return bool(enough) and auc_alone(values, clicked) >= _SEPARATING_AUC
