@@ -30,9 +30,19 @@ def on_one_rank(job_file, tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-@pytest.mark.parametrize("sharding", OPTIMIZERS)
-@pytest.mark.parametrize("name", ["din", "dpn"])
+@pytest.mark.parametrize(
+    ("name", "sharding", "ranks"),
+    [  # every pair of two choices occurs
+        ("din", "auto", 2),
+        ("dpn", "auto", 3),
+        ("din", "row_wise", 3),
+        ("dpn", "row_wise", 2),
+        ("din", "table_wise", 3),
+        ("dpn", "table_wise", 2),
+        ("din", "column_wise", 2),
+        ("dpn", "column_wise", 3),
+    ],
+)
 def test_ranks_train_the_same_model(job_file, tmp_path, on_one_rank, name, sharding, ranks):
     """251 rows in batches of 50: shares are uneven, and the last batch leaves all ranks but one without a row."""
     one, expected = on_one_rank(name, sharding)

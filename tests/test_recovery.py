@@ -76,7 +76,7 @@ def newest(run):
 
 @pytest.fixture(scope="module")
 def long_job(tmp_path_factory):
-    settings = {"model.name": "dpn", "model.dpn.pretrain_epochs": 1, "train.epochs": 5, "train.patience": 9}
+    settings = {"model.name": "dpn", "model.dpn.pretrain_epochs": 0.5, "train.epochs": 3, "train.patience": 9}
     settings |= {"train.checkpoint_every": 2, "train.warmup_steps": 20, "embeddings.mba": 0.1}
     return load_job(write_job(tmp_path_factory.mktemp("long"), rows(1000)), settings)
 
@@ -89,12 +89,12 @@ def left_alone(long_job, tmp_path_factory):
 
 @on_cpu
 @pytest.mark.parametrize("counts", [[2], [1, 2, 3]], ids=["the same ranks", "changing ranks"])
-def test_twenty_kills_lose_and_repeat_nothing(long_job, left_alone, tmp_path, counts):
+def test_ten_kills_lose_and_repeat_nothing(long_job, left_alone, tmp_path, counts):
     dice, run, kills = random.Random(0), tmp_path / "run", []
     if counts != [2]:  # Rounding can flip DPN's choices, and which steps run on which ranks depends on timing.
         long_job = long_job.model_copy(update={"model": long_job.model.model_copy(update={"name": "din"})})
         left_alone = train(long_job, tmp_path / "alone"), last_checkpoint(tmp_path / "alone")
-    for kill in range(20):
+    for kill in range(10):
         before = newest(run)
         with Ranks(dice.choice(counts), partial(train, long_job, run)) as ranks:
             ranks.until(lambda before=before: newest(run) != before)

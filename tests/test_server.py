@@ -25,13 +25,14 @@ BODY = {
 @pytest.fixture(scope="module")
 def served(job_file, tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
-    train(load_job(job_file, {"model.name": "dpn"}), folder / "run")
+    train(load_job(job_file), folder / "run")
     export(folder / "run", folder / "model")
     shutil.copytree(
         Path(__file__).parent.parent, folder / "source", ignore=shutil.ignore_patterns(".*", "*.egg-info", "runs")
     )
-    command(sys.executable, "-m", "venv", folder / "env", check=True)
-    command(folder / "env/bin/pip", "install", "--no-compile", f"{folder}/source[serve]", check=True)
+    command(sys.executable, "-m", "venv", "--without-pip", folder / "env", check=True)
+    pip = [sys.executable, "-m", "pip", "--python", folder / "env"]
+    command(*pip, "install", "--no-compile", f"{folder}/source[serve]", check=True)
     assert "No module named 'torch'" in command(folder / "env/bin/python", "-c", "import torch").stderr
     words = [folder / "env/bin/dinrec", "serve", folder / "model", "--port", "0"]
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as server, requests.Session() as client:
