@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import os
+import sys
 import threading
 import zipfile
 from functools import partial
@@ -17,7 +18,7 @@ from dinrec.inputs.config import DataConfig, Source
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.reading import columns, delimited, separators
 from dinrec.inputs.reading.files import find
-from dinrec.inputs.reading.loans import loans
+from dinrec.inputs.reading.loans import copying, loans
 from dinrec.inputs.reading.stream import read
 
 NAMES = ["user", "query", "item"]
@@ -200,3 +201,16 @@ def test_reading_waits_for_a_thread_that_still_holds_the_file():
         held.append(lend(io.BytesIO()))
         threading.Timer(0.05, held.clear).start()
     assert not held
+
+
+def test_a_block_that_arrow_has_read_holds_none_of_pythons_bytes():
+    text = bytes(range(256)) * 1024
+    references = sys.getrefcount(text)
+
+    class Stream(io.BytesIO):
+        def read(self, _):
+            return text
+
+    block = copying(Stream()).read_buffer(len(text))
+    assert block.to_pybytes() == text
+    assert sys.getrefcount(text) == references

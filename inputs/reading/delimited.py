@@ -13,7 +13,7 @@ from dinrec.inputs.config import Source
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.reading.chunk import MAX_COLUMNS, MAX_ROW_BYTES
 from dinrec.inputs.reading.layout import find_layout
-from dinrec.inputs.reading.loans import loans
+from dinrec.inputs.reading.loans import copying, loans
 from dinrec.inputs.reading.quotes import swallowing_cell
 from dinrec.inputs.reading.separators import Swapped, delimiter_for
 from dinrec.inputs.samples import Array
@@ -70,7 +70,7 @@ class DelimitedReader:
         try:
             with loans() as lend:
                 yield from pyarrow.csv.open_csv(
-                    lend(io.BufferedReader(self._stream)),
+                    copying(lend(io.BufferedReader(self._stream))),
                     reading,
                     pyarrow.csv.ParseOptions(
                         delimiter=self._delimiter,

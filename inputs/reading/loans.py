@@ -7,7 +7,9 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import IO, Any
+
+import pyarrow as pa
 
 _PATIENCE = 1.0
 """Seconds. A traceback may hold an object for longer, which does no harm."""
@@ -29,3 +31,8 @@ def loans() -> Iterator[Callable[[Any], Any]]:
     finally:
         for returned in returns:
             returned.wait(_PATIENCE)
+
+
+def copying(stream: IO[bytes]) -> pa.NativeFile:
+    """The stream behind a buffer of Arrow's, so that Arrow copies each block and holds none of Python's bytes."""
+    return pa.input_stream(stream, compression=None, buffer_size=1 << 16)
