@@ -20,15 +20,16 @@ def peak_gib() -> float:
 
 def measure(job_file: Path, rows: int) -> None:
     from dinrec.trainer import load_job
-    from dinrec.trainer.loop import Training
-    from dinrec.trainer.ranks import joined
-    from dinrec.trainer.run import Run, prepare_job
+    from dinrec.trainer.distributed.ranks import joined
+    from dinrec.trainer.distributed.watchdog import Watchdog
+    from dinrec.trainer.run.folder import Run, prepare_job
+    from dinrec.trainer.training.loop import Training
 
     job = load_job(job_file, {"embeddings.sharding": "row_wise", "features.user.hash": 1000, "train.compile": False})
     with joined() as ranks:
         data = prepare_job(job)
         baseline = peak_gib()
-        training = Training(job, data, Run(job_file.parent / "run"), ranks)
+        training = Training(job, data, Run(job_file.parent / "run"), ranks, Watchdog(job.train.timeout))
         training.start()
         pauses, saves = [], []
         for step in range(1, 4):
@@ -39,7 +40,7 @@ def measure(job_file: Path, rows: int) -> None:
             saves.append(time.perf_counter() - began)
         began = time.perf_counter()
         training.start()
-        load, share = time.perf_counter() - began, training.model.tables.plan.needs()[ranks.rank].device / 2**30
+        load, share = time.perf_counter() - began, training.model.main_tables.plan.needs()[ranks.rank].device / 2**30
         if ranks.leads:
             pause, save = sorted(pauses)[1], sorted(saves)[1]
             figures = (

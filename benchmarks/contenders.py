@@ -10,13 +10,14 @@ import torch
 
 from benchmarks.report import Kernel
 from benchmarks.shapes import Shape
-from dinrec.trainer.ranks import Ranks
-from dinrec.trainer.speed import reuse_freed_memory
+from dinrec.trainer.distributed.ranks import Ranks
+from dinrec.trainer.training.speed import reuse_freed_memory
 
 OURS = {
     "dinrec": {},
     "dinrec, from Parquet": {},
     "dinrec, evaluation": {},
+    "dinrec, unshared": {"data.share_histories": False},
     "dinrec, uncompiled": {"train.compile": False},
     "dinrec, no CUDA graph": {"train.cuda_graph": False},
     "dinrec, no MBA": {"embeddings.mba": 0},

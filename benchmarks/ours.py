@@ -6,11 +6,11 @@ from pathlib import Path
 from dinrec.inputs.loader import Loader, held_out
 from dinrec.inputs.prepare import prepare
 from dinrec.trainer import load_job
-from dinrec.trainer.model import Model
-from dinrec.trainer.ranks import Ranks
-from dinrec.trainer.scoring import Scorer
-from dinrec.trainer.stages import stages_of
-from dinrec.trainer.step import Stepper
+from dinrec.trainer.distributed.ranks import Ranks
+from dinrec.trainer.evaluation.evaluator import Evaluator
+from dinrec.trainer.model.sharded import Model
+from dinrec.trainer.training.stages import stages_of
+from dinrec.trainer.training.step import Stepper
 
 # As in a job of real length, which repays compiling. A fallback would be timed as if it were the fast path.
 _SETTINGS = {"train.epochs": 1000, "train.decay": "none", "train.strict": True}
@@ -31,9 +31,9 @@ def steps(
 def evaluation(job_file: Path, ranks: Ranks) -> Iterator[object]:
     """From the stored rows to their metrics. Each batch's worth of rows counts as a step."""
     model, loader = _model(job_file, ranks, {})
-    scorer = Scorer(model, loader.data.encoding, ranks)
+    evaluator = Evaluator(model, loader.data.encoding, ranks)
     while True:
-        scorer.measure(held_out(loader.data.splits["train"], 0))
+        evaluator.measure(held_out(loader.data.splits["train"], 0))
         yield from range(loader.steps_per_epoch)
 
 
@@ -41,6 +41,6 @@ def _model(job_file: Path, ranks: Ranks, settings: Mapping[str, object]) -> tupl
     job = load_job(job_file, {**_SETTINGS, **settings})
     data = prepare(job)
     model = Model(job, data.encoding, ranks.device)
-    for tables in model.all_tables.values():
-        tables.initialise([0])
+    model.initialise_tables()
+    model.start_at_odds(data.splits["train"])
     return model, Loader(data, job.train.batch_size, job.train.seed, ranks.share)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from benchmarks.shapes import CATEGORIES, DIM, USERS, Shape
 from benchmarks.stock import batches_on_device
-from dinrec.trainer.ranks import Ranks
+from dinrec.trainer.distributed.ranks import Ranks
 
 
 def rechub(shape: Shape, ranks: Ranks) -> Iterator[object]:

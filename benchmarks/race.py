@@ -17,7 +17,7 @@ from benchmarks.contenders import Contender
 from benchmarks.report import Timing
 from benchmarks.shapes import SHAPES, Shape, write_job
 from dinrec.launch.local import spawn
-from dinrec.trainer.ranks import joined
+from dinrec.trainer.distributed.ranks import joined
 
 
 class Race(ExitStack):
@@ -27,6 +27,9 @@ class Race(ExitStack):
         super().__init__()
         items = items or (10_000_000 if torch.cuda.device_count() else 2_000_000)
         self._shapes = {name: SHAPES[name]._replace(items=items) for name in shapes}
+        for name, shape in self._shapes.items():
+            if shape.cpu_batch_size and not torch.cuda.device_count():
+                self._shapes[name] = shape._replace(batch_size=shape.cpu_batch_size)
         self._names, self._ranks = names, ranks
         self._pipes: dict[tuple[str, str], Connection] = {}
         self.failed: list[str] = []

@@ -20,7 +20,7 @@ from typing import Any
 from benchmarks.tasks import TASKS
 from dinrec import trainer
 from dinrec.trainer import Job, load_job
-from dinrec.trainer.metrics import relative_improvement
+from dinrec.trainer.evaluation.metrics import relative_improvement
 
 PAGE = Path(__file__).parent.parent / "docs/results.md"
 PEER = "DeepCTR-Torch, with L2"

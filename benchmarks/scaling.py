@@ -9,8 +9,8 @@ from pathlib import Path
 
 from benchmarks.contenders import Contender
 from benchmarks.shapes import SHAPES, write_job
-from dinrec.trainer.process import run_rank
-from dinrec.trainer.ranks import joined, launcher_store
+from dinrec.trainer.distributed.process import run_rank
+from dinrec.trainer.distributed.ranks import joined, launcher_store
 
 
 def main() -> None:

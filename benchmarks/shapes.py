@@ -20,6 +20,10 @@ class Shape(NamedTuple):
     batches_in_a_file: int
     """Of the Parquet file that dinrec's step and evaluation read."""
     items: int = 2_000_000
+    candidates: int = 1
+    """How many neighbouring rows have each history."""
+    cpu_batch_size: int | None = None
+    """In place of `batch_size`, where there is no GPU."""
 
 
 SHAPES = {
@@ -27,28 +31,30 @@ SHAPES = {
     "small": Shape(1024, 200, 3, 256),
     "full": Shape(8192, 100, None, 32),
     "long": Shape(2048, 2000, 5.5, 32),
+    "slates": Shape(8192, 200, 3, 96, candidates=8, cpu_batch_size=1024),
 }
 
 
 def impressions(shape: Shape, count: int, seed: int) -> pa.Table:
-    """Zipf items, and a history of its own for every row."""
+    """Zipf items. Each request has its own user and history, which every one of its rows repeats."""
     random = np.random.default_rng(seed)
 
     def items(count: int) -> np.ndarray:
         return (shape.items ** random.random(count)).astype(np.int64) * 2654435761 % shape.items
 
-    lengths = np.full(count, shape.max_length)
+    requests = -(-count // shape.candidates)
+    lengths = np.full(requests, shape.max_length)
     if shape.log_length:
-        lengths = random.lognormal(shape.log_length, 1, count).round().clip(1, shape.max_length).astype(int)
+        lengths = random.lognormal(shape.log_length, 1, requests).round().clip(1, shape.max_length).astype(int)
     offsets, item = offsets_of(lengths), items(count)
-    events = items(offsets[-1])
+    events, owner = items(offsets[-1]), np.arange(count) // shape.candidates
     return pa.table(
         {
-            "user": random.integers(USERS, size=count),
+            "user": random.integers(USERS, size=requests)[owner],
             "item": item,
             "category": item % CATEGORIES,
-            "items": pa.LargeListArray.from_arrays(offsets, events),
-            "categories": pa.LargeListArray.from_arrays(offsets, events % CATEGORIES),
+            "items": pa.LargeListArray.from_arrays(offsets, events).take(owner),
+            "categories": pa.LargeListArray.from_arrays(offsets, events % CATEGORIES).take(owner),
             "label": random.random(count) < 0.3,
         }
     )

@@ -17,7 +17,7 @@ from torchrec.optim import RowWiseAdagrad
 
 from benchmarks.shapes import CATEGORIES, DIM, USERS, Shape, impressions
 from dinrec.embeddings.plan import fold_onto_gpus
-from dinrec.trainer.ranks import Ranks
+from dinrec.trainer.distributed.ranks import Ranks
 
 FEATURES = {"item": ["item", "items"], "category": ["category", "categories"], "user": ["user"]}
 KEYS = [key for keys in FEATURES.values() for key in keys]

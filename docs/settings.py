@@ -11,14 +11,14 @@ from typing import Literal, get_args, get_origin
 from pydantic import BaseModel
 
 from dinrec.embeddings.config import EmbeddingsConfig
-from dinrec.inputs.config import DataConfig, EventsConfig, Feature, HistoryConfig, Source
+from dinrec.inputs.config import DataConfig, EventsConfig, Feature, HistoryConfig, SourceConfig
 from dinrec.models.config import DPNConfig, ModelConfig
-from dinrec.trainer.job import TrainConfig
+from dinrec.trainer.job.config import TrainConfig
 
 SECTIONS = {
     "`[data]`": DataConfig,
     "`[events]`": EventsConfig,
-    "In `[data]` or `[events]`": Source,
+    "In `[data]` or `[events]`": SourceConfig,
     "Each of `[features]`": Feature,
     "Each of `[histories]`": HistoryConfig,
     "`[model]`": ModelConfig,

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from dinrec.embeddings.config import EmbeddingsConfig
 from dinrec.inputs.errors import UserError
-from dinrec.inputs.limits import available_memory, memory_limit
+from dinrec.inputs.system.limits import available_memory, memory_limit
 
 USABLE = 0.85
 """The share of memory that tables may take. The rest is for the tower and the activations."""

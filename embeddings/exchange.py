@@ -1,6 +1,5 @@
 """Lookups through TorchRec, which sends each id to the rank that owns it. FBGEMM updates the rows."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,15 +18,15 @@ _GPU_LISTS = 4096
 Fields = dict[str, Array]
 """Equally many ids of several features, whose vectors are wanted side by side."""
 
-Packed = Any
+ArrayOrTensor = Any
 """An array as the loader packed it, or the tensor that it became on the device."""
 
 
 class Vectors(NamedTuple):
     groups: list[Tensor]
     """[n, features * dim] for each `Fields` of n ids."""
-    bags: list[Tensor]
-    """[stride, dim] sums, for each bag."""
+    bags: dict[str, Tensor]
+    """[stride, dim] sums, for each bag feature."""
 
 
 class Keyed(NamedTuple):
@@ -35,7 +34,7 @@ class Keyed(NamedTuple):
 
     keys: list[str]
     counts: list[int]
-    numbers: Packed
+    numbers: ArrayOrTensor
     """The ids, the lengths and the offsets, end to end."""
 
     @staticmethod
@@ -50,12 +49,14 @@ class Keyed(NamedTuple):
         return KeyedJaggedTensor(self.keys, ids, lengths=lengths, offsets=offsets, length_per_key=self.counts)
 
 
-class Request(NamedTuple):
+class Query(NamedTuple):
+    """The ids that one rank wants of a set of tables."""
+
     sequences: Keyed
     """One key per table, with all the ids that it is asked for."""
     groups: list[tuple[list[str], int]]
     """The keys and the length of each `Fields`."""
-    places: list[Packed] | None
+    places: list[ArrayOrTensor] | None
     """If duplicates were removed: for each `Fields`, where its ids are in `sequences`, row by row."""
     bags: Keyed | None
 
@@ -73,7 +74,7 @@ class Exchange:
             for kernel in self._sequence_kernels:
                 pool_single_ids(kernel)
 
-    def request(self, groups: list[Fields], bags: dict[str, Lists], stride: int) -> Request:
+    def query(self, groups: list[Fields], bags: dict[str, Lists], stride: int) -> Query:
         """Pack rows of every table, with NumPy alone. `stride` is the largest number of samples on any rank."""
         keys = self._plan.keys
         asked = {
@@ -93,46 +94,65 @@ class Exchange:
         lists = 1 if self.deduplicates else _GPU_LISTS
         lengths = {key: np.diff(np.arange(lists + 1) * len(ids) // lists) for key, ids in values.items()}
         bag_lengths = {keys[name]: np.pad(bag.lengths, (0, stride - len(bag.lengths))) for name, bag in bags.items()}
-        return Request(
+        return Query(
             Keyed.of(lengths, list(values.values())),
             [([keys[feature] for feature in group], len(next(iter(group.values())))) for group in groups],
             places,
             Keyed.of(bag_lengths, [bag.values[name] for name, bag in bags.items()]) if bags else None,
         )
 
-    def send(self, request: Request) -> Callable[[], Vectors]:
-        """Start sending an uploaded request's ids. The call returned looks them up, with the weights of that time."""
-        ids = request.sequences.jagged()
-        # One rank has nothing to exchange, so it skips TorchRec's per-step Python.
-        sequences = None if self._alone else self._exchange("sequence", ids)
-        pooled = None if request.bags is None else self._exchange("pooled", request.bags.jagged())
-
-        def receive() -> Vectors:
-            if sequences is None:
-                (kernel,) = self._sequence_kernels
-                vectors = kernel(ids)
-            else:
-                found = sequences()
-                vectors = torch.cat([found[key].values() for key in request.sequences.keys])
-            sums = pooled().to_dict() if pooled else {}
-            return Vectors(_arranged(vectors, request), [sums[key] for key in self._plan.tables if key in sums])
-
-        return receive
-
-    def _exchange(self, kind: str, ids: KeyedJaggedTensor) -> Callable[[], Any]:
-        collection = self._sharded.module[kind]
-        context = collection.create_context()
-        arriving = collection.input_dist(context, ids).wait()
-        return lambda: collection.compute_and_output_dist(context, arriving.wait()).wait()
+    def send(self, query: Query) -> "Lookup":
+        """Start sending an uploaded query's ids."""
+        sequences: _Local | _Remote
+        if self._alone:  # One rank has nothing to exchange, so it skips TorchRec's per-step Python.
+            sequences = _Local(self._sequence_kernels[0], query.sequences.jagged())
+        else:
+            sequences = _Remote(self._sharded.module["sequence"], query.sequences.jagged())
+        bags = _Remote(self._sharded.module["pooled"], query.bags.jagged()) if query.bags else None
+        return Lookup(query, sequences, bags, self._plan)
 
 
-def _arranged(vectors: Tensor, request: Request) -> list[Tensor]:
-    """The vectors of `request.sequences`, laid out as its groups."""
-    if request.places is not None:
+class _Local(NamedTuple):
+    kernel: Any
+    ids: KeyedJaggedTensor
+
+
+class _Remote:
+    """Ids on their way to the ranks that own them."""
+
+    def __init__(self, collection: Any, ids: KeyedJaggedTensor) -> None:
+        self._collection, self._context = collection, collection.create_context()
+        self._arriving = collection.input_dist(self._context, ids).wait()
+
+    def look_up(self) -> Any:
+        return self._collection.compute_and_output_dist(self._context, self._arriving.wait()).wait()
+
+
+class Lookup:
+    """A query that was sent."""
+
+    def __init__(self, query: Query, sequences: _Local | _Remote, bags: _Remote | None, plan: Plan) -> None:
+        self._query, self._sequences, self._bags, self._plan = query, sequences, bags, plan
+
+    def vectors(self) -> Vectors:
+        """Look the ids up, with the weights as they are now. Call it once."""
+        if isinstance(self._sequences, _Local):
+            vectors = self._sequences.kernel(self._sequences.ids)
+        else:
+            found = self._sequences.look_up()
+            vectors = torch.cat([found[key].values() for key in self._query.sequences.keys])
+        sums = self._bags.look_up().to_dict() if self._bags else {}
+        bags = {feature: sums[key] for feature, key in self._plan.keys.items() if key in sums}
+        return Vectors(_arranged(vectors, self._query), bags)
+
+
+def _arranged(vectors: Tensor, query: Query) -> list[Tensor]:
+    """The vectors of `query.sequences`, laid out as its groups."""
+    if query.places is not None:
         return [
             vectors.index_select(0, places).view(length, len(keys) * vectors.shape[1])
-            for places, (keys, length) in zip(request.places, request.groups, strict=True)
+            for places, (keys, length) in zip(query.places, query.groups, strict=True)
         ]
-    order = [(key, i) for key in request.sequences.keys for i, (keys, _) in enumerate(request.groups) if key in keys]
-    pieces = dict(zip(order, vectors.split([request.groups[i][1] for _, i in order]), strict=True))
-    return [torch.cat([pieces[key, i] for key in keys], 1) for i, (keys, _) in enumerate(request.groups)]
+    order = [(key, i) for key in query.sequences.keys for i, (keys, _) in enumerate(query.groups) if key in keys]
+    pieces = dict(zip(order, vectors.split([query.groups[i][1] for _, i in order]), strict=True))
+    return [torch.cat([pieces[key, i] for key in keys], 1) for i, (keys, _) in enumerate(query.groups)]

@@ -50,15 +50,19 @@ def pool_single_ids(kernel: Any) -> None:
     whole table, and the one for bags only to the rows touched.
     """
     kernel.emb_module.pooling_mode = PoolingMode.SUM
-    pooled = kernel.forward
+    kernel.register_forward_pre_hook(_to_single_bags)
+    kernel.register_forward_hook(_from_single_bags)
 
-    def forward(features: KeyedJaggedTensor) -> Tensor:
-        counts = features.length_per_key()
-        bags = pooled(with_single_bags(features, keep=False))
-        slots = [torch.arange(count) * len(counts) + key for key, count in enumerate(counts)]
-        return bags.view(-1, bags.shape[1] // len(counts)).index_select(0, torch.cat(slots))
 
-    kernel.forward = forward
+def _to_single_bags(kernel: nn.Module, arguments: tuple[Any, ...]) -> KeyedJaggedTensor:
+    return with_single_bags(arguments[0], keep=False)
+
+
+def _from_single_bags(kernel: nn.Module, arguments: tuple[Any, ...], bags: Tensor) -> Tensor:
+    """[bags, keys * dim] -> [ids, dim]"""
+    counts = arguments[0].length_per_key()
+    slots = [torch.arange(count) * len(counts) + key for key, count in enumerate(counts)]
+    return bags.view(-1, bags.shape[1] // len(counts)).index_select(0, torch.cat(slots))
 
 
 def by_key(values: Tensor, counts: list[int], length: int) -> Tensor:

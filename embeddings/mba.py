@@ -26,14 +26,19 @@ def attach_mba(model: nn.Module, counts: Mapping[str, ArrayLike], strength: floa
             names = [table.name for table in kernel.config.embedding_tables]
             raise ValueError(f'MBA needs sharded tables with compute_kernel="fused", which {names} are not')
         hook = _Hook(kernel, counts, strength)
-        kernel.forward = hook.pooled if isinstance(kernel, BatchedFusedEmbeddingBag) else hook.sequence
+        if isinstance(kernel, BatchedFusedEmbeddingBag):
+            kernel.register_forward_pre_hook(hook.before_bags)
+            kernel.register_forward_hook(hook.after_bags)
+        else:
+            kernel.register_forward_hook(hook.after_sequence)
 
 
 class _Hook:
     """The term is a multiple of the looked-up vector, so the tables themselves are never read."""
 
     def __init__(self, kernel: Any, counts: Mapping[str, ArrayLike], strength: float) -> None:
-        self.lookup = kernel.forward
+        self.bags: KeyedJaggedTensor | None = None
+        """The original bags, from before their lookup until after it."""
         device, shards = kernel.emb_module.current_device, list(local_shards(kernel))
         n = np.concatenate([np.asarray(counts[name])[rows] for name, rows, _ in shards], dtype=np.float32)
         if len(n) != sum(rows.stop - rows.start for _, rows, _ in shards):
@@ -46,22 +51,28 @@ class _Hook:
         widths = [shards[shard][2].stop - shards[shard][2].start for shard in shard_of_key]
         self.key_of_column = torch.repeat_interleave(torch.tensor(widths)).to(device)
 
-    def sequence(self, features: KeyedJaggedTensor) -> Tensor:
-        vectors: Tensor = self.lookup(features)
+    def after_sequence(self, kernel: nn.Module, arguments: tuple[Any, ...], vectors: Tensor) -> None:
         if vectors.requires_grad:
-            _add_to_gradient(vectors, self._factors(features).unsqueeze(1))
-        return vectors
+            _add_to_gradient(vectors, self._factors(arguments[0]).unsqueeze(1))
 
-    def pooled(self, features: KeyedJaggedTensor, *args: Any, **kwargs: Any) -> Tensor:
+    def before_bags(self, kernel: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """A bag's gradient goes to all its ids, so the term goes in through extra bags of one id each."""
         if not torch.is_grad_enabled():
-            return self.lookup(features, *args, **kwargs)
-        if features.variable_stride_per_key():
+            return None
+        bags, *others = arguments
+        if bags.variable_stride_per_key():
             raise ValueError("MBA needs the same batch size for every pooled feature")
-        vectors, bags = self.lookup(with_single_bags(features, keep=True)), features.stride()
-        factors = by_key(self._factors(features), features.length_per_key(), len(vectors) - bags)
-        _add_to_gradient(vectors, nn.functional.pad(factors, (0, 0, bags, 0))[:, self.key_of_column])
-        return vectors[:bags]
+        self.bags = bags
+        return with_single_bags(bags, keep=True), *others
+
+    def after_bags(self, kernel: nn.Module, arguments: tuple[Any, ...], vectors: Tensor) -> Tensor:
+        bags, self.bags = self.bags, None
+        if bags is None:
+            return vectors
+        count = bags.stride()
+        factors = by_key(self._factors(bags), bags.length_per_key(), len(vectors) - count)
+        _add_to_gradient(vectors, nn.functional.pad(factors, (0, 0, count, 0))[:, self.key_of_column])
+        return vectors[:count]
 
     def _factors(self, features: KeyedJaggedTensor) -> Tensor:
         """[ids] lambda / n_j for one occurrence of each row, and 0 for the others."""

@@ -22,7 +22,7 @@ _INIT_BLOCK = 16_384
 class Tables:
     """An EmbeddingCollection and an EmbeddingBagCollection that update themselves in the backward pass.
 
-    Their gradients are averaged over the ranks. `beside` has the model's other plans.
+    Their gradients are averaged over the ranks. `beside` has the model's other plans, and `mba` is MBA's lambda.
     """
 
     def __init__(
@@ -32,6 +32,7 @@ class Tables:
         config: EmbeddingsConfig,
         device: torch.device,
         beside: Sequence[Plan] = (),
+        mba: float = 0,
     ) -> None:
         if config.optimizer == "adam" and device.type == "cpu":
             raise UserError('embeddings.optimizer: FBGEMM has "adam" for GPUs only; use "rowwise_adagrad" on a CPU')
@@ -39,7 +40,8 @@ class Tables:
         cluster = Cluster.current(device)
         self.plan = plan = Plan(tables, dim, config, cluster)
         require_room(joint_needs([*beside, plan]), cluster, config)
-        dist.broadcast_object_list(shards := [plan.shards])  # machines may differ in memory, and so in their plans
+        shards = [plan.shards]
+        dist.broadcast_object_list(shards)  # machines may differ in memory, and so in their plans
         plan.shards = fold_onto_gpus(shards[0], device)
         self._sharded = DistributedModelParallel(
             plan.collections,
@@ -48,7 +50,9 @@ class Tables:
             sharders=[*plan.sharders.values()],
             init_data_parallel=False,
         )
-        self.lookup = Exchange(self._sharded, plan, device)
+        self.exchange = Exchange(self._sharded, plan, device)
+        if mba:
+            attach_mba(self._sharded, {key: table.counts for key, table in plan.tables.items()}, mba)
 
     def initialise(self, seed: list[int]) -> None:
         """Draw each row from its table and its global number, so that the plan doesn't show in the result."""
@@ -60,11 +64,6 @@ class Tables:
                     block = torch.empty(_INIT_BLOCK, self.dim).normal_(0, self.config.init, generator=generator)
                     start, stop = max(first, rows.start), min(first + _INIT_BLOCK, rows.stop)
                     shard[start - rows.start : stop - rows.start] = block[start - first : stop - first, columns]
-
-    def regularise(self, strength: float) -> None:
-        """Turn on mini-batch aware L2."""
-        if strength:
-            attach_mba(self._sharded, {key: table.counts for key, table in self.plan.tables.items()}, strength)
 
     def schedule(self, step: int, factor: float) -> None:
         """Prepare for update number `step`, counted from 0, at `factor` times the learning rate."""

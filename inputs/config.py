@@ -3,9 +3,9 @@
 import codecs
 from datetime import date
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 MAX_TABLE_ROWS = 2**31 - 1
 MAX_LIST_LENGTH = 65_536
@@ -21,6 +21,13 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def _named(column: str) -> str:
+    if not column:
+        raise ValueError("must name a column, found ''")
+    return column
+
+
+Column = Annotated[str, AfterValidator(_named)]
 Names = Annotated[list[str], BeforeValidator(_listed)]
 Paths = Annotated[Names, Field(min_length=1)]
 
@@ -31,8 +38,12 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
 
-class Source(Section):
+class SourceConfig(Section):
     """How files are read. Text files need these keys only where they are ambiguous."""
+
+    SECTION: ClassVar[str]
+    PATHS: ClassVar[tuple[str, ...]]
+    """The keys that name data files. The first is required."""
 
     columns: list[str] | None = None
     """The columns' names, for files without a header."""
@@ -54,6 +65,10 @@ class Source(Section):
     """The rules by which values become ids. Runs and exports of dinrec 0.2 keep 1, which their vocabularies follow."""
     cache: str | None = None
     """The folder for encoded data; `dinrec` in the user's cache folder if unset."""
+
+    def paths(self) -> dict[str, list[str]]:
+        """Of the keys in `PATHS` that are set."""
+        return {key: paths for key in self.PATHS if (paths := getattr(self, key))}
 
     @field_validator("separator")
     @classmethod
@@ -82,14 +97,17 @@ class Source(Section):
             raise ValueError(str(error)) from error
 
 
-class DataConfig(Source):
+class DataConfig(SourceConfig):
+    SECTION = "data"
+    PATHS = ("train", "valid", "test")
+
     train: Paths
     """Training rows: a file, folder, glob or URL, or a list of them, relative to the job file."""
     valid: Paths | None = None
     """Rows that choose the best checkpoint and stop training early."""
     test: Paths | None = None
     """Rows that the best checkpoint is measured on."""
-    label: str
+    label: Column
     """The column of 0s and 1s."""
     group: str | None = None
     """The column that GAUC groups by, usually the user. It need not be a feature."""
@@ -97,14 +115,19 @@ class DataConfig(Source):
     """A column of weights, for the loss and the metrics."""
     kept_negatives: float = Field(1.0, gt=0, le=1)
     """The share of negatives that the training rows kept. Scores are corrected to what all rows would give."""
+    share_histories: bool = True
+    """Store equal histories of neighbouring rows once, and train those rows together. Runs of dinrec 0.3 keep false."""
 
 
-class EventsConfig(Source):
+class EventsConfig(SourceConfig):
+    SECTION = "events"
+    PATHS = ("path", "items")
+
     path: Paths
     """The log: a file, folder, glob or URL, or a list of them, relative to the job file."""
-    user: str
+    user: Column
     """The column of who acted."""
-    item: str
+    item: Column
     """The column of what they acted on."""
     time: str | None = None
     """The column of when, as numbers or dates; file order if unset."""
@@ -163,9 +186,8 @@ If unset, "time" for a log with `label` and `time`, and else "last"."""
             or not all(isinstance(c, str | int | float | date) for c in self.cuts)
         ):
             raise ValueError('`split` must be "last", "time", "none", or one or two dates or numbers')
-        if len(set(roles := [c for c in (self.user, self.item, self.time, self.label, self.behaviour) if c])) < len(
-            roles
-        ):
+        roles = [column for column in (self.user, self.item, self.time, self.label, self.behaviour) if column]
+        if len(set(roles)) < len(roles):
             raise ValueError("user, item, time, label and behaviour must be different columns")
         return self
 
@@ -215,6 +237,15 @@ class Schema(Section):
             return self.events.split in ("last", "time") or len(self.events.cuts) == 2
         return bool(self.data and self.data.valid)
 
+    @property
+    def has_groups(self) -> bool:
+        """Whether GAUC has something to group by."""
+        return not self.data or bool(self.data.group)
+
+    @property
+    def kept_negatives(self) -> float:
+        return self.data.kept_negatives if self.data else 1.0
+
     @cached_property
     def all_features(self) -> dict[str, Feature]:
         """The model's features: those declared, and those that an event log implies."""
@@ -234,7 +265,13 @@ class Schema(Section):
 
     def with_source(self, **keys: Any) -> Self:
         """With these keys of `[data]` or `[events]` changed."""
-        return self.model_copy(update={"data" if self.data else "events": self.source.model_copy(update=keys)})
+        return self.model_copy(update={self.source.SECTION: self.source.model_copy(update=keys)})
+
+    def without_paths(self) -> "Schema":
+        """For an export, which travels. Paths and URLs would tell of the place that it came from."""
+        required, *others = self.source.PATHS
+        schema = self.with_source(cache=None, **dict.fromkeys(others), **{required: ["training data"]})
+        return Schema.model_validate(schema.model_dump(include=set(Schema.model_fields), exclude_none=True))
 
     def in_reading_format(self, number: int) -> Self:
         return self.with_source(reading_format=number)
@@ -243,21 +280,8 @@ class Schema(Section):
         """A stored schema states every key that its release had. The later ones get what that release did."""
         stated = self.source.model_fields_set
         before: dict[str, Any] = {"reading_format": 1, "accept": [ACCEPT_ALL]}
-        if self.events:
-            before["whole_slates"] = False
+        before["whole_slates" if self.events else "share_histories"] = False
         return self.with_source(**{key: value for key, value in before.items() if key not in stated})
-
-    def going_on_from(self, stored: "Schema") -> Self:
-        """For a later start of a run. What the job leaves to defaults stays as stored, though defaults change."""
-        kept: dict[str, Any] = {"reading_format": stored.source.reading_format}
-        if ACCEPT_ALL in stored.source.accept:
-            kept["accept"] = [ACCEPT_ALL]
-        if self.events and stored.events:
-            if "whole_slates" not in self.events.model_fields_set:
-                kept["whole_slates"] = stored.events.whole_slates
-            if "split" not in self.events.model_fields_set and stored.events.split == "last":
-                kept["split"] = "last"
-        return self.with_source(**kept)
 
     def named(self, *kinds: str) -> list[str]:
         """The features of these kinds, in the job's order."""
@@ -266,6 +290,10 @@ class Schema(Section):
     def fields(self, history: str) -> list[str]:
         """The features that make up an event of `history`."""
         return list(self.all_histories[history].columns.values())
+
+    def stored_fields(self, history: str) -> list[str]:
+        """Those that an event has whatever the candidate."""
+        return [name for name in self.fields(history) if name != AGE]
 
     @model_validator(mode="after")
     def _sections_fit_together(self) -> Self:

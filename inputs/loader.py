@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dinrec.inputs.keys import scramble
+from dinrec.inputs.fields.keys import scramble
 from dinrec.inputs.prepare import Prepared
-from dinrec.inputs.samples import Array, Lists, Samples
-from dinrec.inputs.split import Split
+from dinrec.inputs.samples import Array, Samples, run_starts
+from dinrec.inputs.storage.split import Split
 
 _RUNS_PER_BATCH = 64
-_ORDER, _HIDING, _WINDOWS, _NEGATIVES, _HELD_OUT = range(5)
+_ORDER, _HIDING, _PRETRAINING, _NEGATIVES, _HELD_OUT = range(5)
 
 
 class Share(NamedTuple):
@@ -22,32 +22,25 @@ class Share(NamedTuple):
     rank: int = 0
     ranks: int = 1
 
-    def most(self, rows: int) -> int:
+    def largest(self, rows: int) -> int:
         """The largest part that any rank gets."""
         return -(-rows // self.ranks)
 
     def of(self, rows: int) -> slice:
-        return slice(self.rank * self.most(rows), (self.rank + 1) * self.most(rows))
+        return slice(self.rank * self.largest(rows), (self.rank + 1) * self.largest(rows))
 
 
-class Batch(NamedTuple):
+class HistorySize(NamedTuple):
+    events: int
+    pairs: int
+    """Of a candidate and an event that it sees."""
+
+
+class LocalBatch(NamedTuple):
     samples: Samples
     """This rank's, with weights that sum to 1 over all ranks."""
-    total: int
-    """The number of samples on all ranks."""
-    most_events: list[int]
-    """For each history, the most events that any rank has."""
-
-
-class Windows(NamedTuple):
-    """A batch for pre-training DPN's refinement network."""
-
-    events: Lists
-    """W lists of equal length l."""
-    wanted: Array
-    """[W, l] true for the pattern's events, false for the noise."""
-    total: int
-    """The number of windows on all ranks."""
+    largest: dict[str, HistorySize]
+    """For each history, the most that any rank has."""
 
 
 @dataclass(frozen=True)
@@ -71,41 +64,36 @@ class Loader:
         The store is shuffled already, so an epoch shuffles short runs of it, which are cheap to read
         from a disk. The runs start elsewhere in each epoch.
         """
-        size, unit = len(self.data.splits["train"]), self.data.splits["train"].unit
-        epoch, start = divmod(step, self.steps_per_epoch)
-        length = unit * max(1, self.batch_size // (unit * _RUNS_PER_BATCH))
-        order, turn = _epoch_order(size // length, self.seed, epoch)
-        run, within = np.divmod(np.arange(start * self.batch_size, min((start + 1) * self.batch_size, size)), length)
-        return (order[run] * length + within + turn * unit) % size
+        split = self.data.splits["train"]
+        epoch, batch = divmod(step, self.steps_per_epoch)
+        # Both ends of a run may cut a request, so runs grow with the requests.
+        length = split.rows_per_request * split.unit * max(1, self.batch_size // (split.unit * _RUNS_PER_BATCH))
+        order, turn = _epoch_order(len(split) // length, self.seed, epoch)
+        first = batch * self.batch_size
+        run, within = np.divmod(np.arange(first, min(first + self.batch_size, len(split))), length)
+        return (order[run] * length + within + turn * split.unit) % len(split)
 
-    def batch(self, step: int) -> Batch:
+    def batch(self, step: int) -> LocalBatch:
         split, rows = self.data.splits["train"], self.rows(step)
         mine = rows[self.share.of(len(rows))]
         samples = split.take(mine, _salt(self.seed, _NEGATIVES, step // self.steps_per_epoch))
         samples.weight[:] = samples.weight / max(split.weights(rows).sum(dtype=np.float64), np.finfo(float).tiny)
         self.data.encoding.hide(samples, scramble(mine + _salt(self.seed, _HIDING, step)))
-        firsts = np.arange(0, len(rows), self.share.most(len(rows)))
-        most = [int(np.add.reduceat(split.spans(name, rows)[1], firsts).max()) for name in samples.histories]
-        return Batch(samples, len(rows), most)
+        return LocalBatch(samples, {name: self._largest(name, rows) for name in samples.histories})
 
-    def windows(self, step: int, history: str, length: int, keep: int) -> Windows:
-        """From each long enough history of a batch: `keep` consecutive events, with random ones mixed in.
+    def pretraining_random(self, step: int) -> np.random.Generator:
+        """The same on every rank."""
+        return np.random.default_rng([self.seed, _PRETRAINING, step])
 
-        The last event stays last. The noise comes from the batch's histories too, so that it is as
-        popular as the pattern is.
-        """
+    def _largest(self, history: str, rows: Array) -> HistorySize:
         split = self.data.splits["train"]
-        starts, lengths = split.spans(history, self.rows(step))
-        starts, lengths = starts[lengths >= keep], lengths[lengths >= keep]
-        random = np.random.default_rng([self.seed, _WINDOWS, step])
-        wanted = np.tile(np.arange(length) >= length - keep, (len(starts), 1))
-        wanted[:, :-1] = random.permuted(wanted[:, :-1], axis=1)
-        pattern = (starts + random.integers(lengths - keep + 1))[:, None] + wanted.cumsum(1) - 1
-        donors = random.integers(max(1, len(starts)), size=wanted.shape)
-        mine = self.share.of(len(starts))
-        positions = np.where(wanted, pattern, starts[donors] + random.integers(lengths[donors]))[mine].ravel()
-        values = {name: ids[positions] for name, ids in split.events(history).items()}
-        return Windows(Lists(np.arange(0, len(positions) + 1, length), values), wanted[mine], len(starts))
+        firsts = np.arange(0, len(rows), self.share.largest(len(rows)))
+        starts_request = run_starts(split.requests(rows))
+        starts_request[firsts] = True
+        _, lengths = split.spans(history, rows)
+        events = np.add.reduceat(lengths * starts_request, firsts)
+        pairs = np.add.reduceat(lengths, firsts)
+        return HistorySize(int(events.max()), int(pairs.max()))
 
 
 def held_out(split: Split, seed: int) -> Iterator[Samples]:

@@ -12,21 +12,19 @@ from pathlib import Path
 import pyarrow.parquet as pq
 from filelock import FileLock
 
-from dinrec.inputs.cache import cache_folder, fingerprint
 from dinrec.inputs.checks.findings import load_findings, refuse, save_findings
-from dinrec.inputs.checksums import Checksums, Damaged, digest_of, read_seal, seal, verify
 from dinrec.inputs.config import Schema
-from dinrec.inputs.drafts import scratch_in
-from dinrec.inputs.encoding import Encoding, learnt_files
 from dinrec.inputs.errors import UserError
-from dinrec.inputs.events.split import open_splits
-from dinrec.inputs.fitting import Earlier, Fitting
-from dinrec.inputs.impressions import build_impressions
+from dinrec.inputs.fields.encoding import Encoding, learnt_files
+from dinrec.inputs.fields.fitting import Earlier, Fitting
 from dinrec.inputs.reading.files import Data, File, as_table, find
-from dinrec.inputs.split import Split
-from dinrec.inputs.store import Store
+from dinrec.inputs.sources.choice import source_of
+from dinrec.inputs.storage.cache import cache_folder, fingerprint
+from dinrec.inputs.storage.checksums import Checksums, Damaged, digest_of, read_seal, seal, verify
+from dinrec.inputs.storage.drafts import scratch_in
+from dinrec.inputs.storage.split import Split
 
-CACHE_VERSION = 3
+CACHE_VERSION = 4
 log = logging.getLogger("dinrec")
 
 _DIGEST, _IN_USE = "encoding.digest", "in-use"
@@ -59,8 +57,7 @@ def prepare(schema: Schema, earlier: Earlier | None = None) -> Prepared:
     Of several processes that share a cache, one does the work and the others wait for it. What the checks found is
     kept with the result, so accepting it takes no second pass.
     """
-    keys = ("path", "items") if schema.events else ("train", "valid", "test")
-    files = {key: find(paths) for key in keys if (paths := getattr(schema.source, key))}
+    files = {key: find(paths) for key, paths in schema.source.paths().items()}
     cache = cache_folder(schema.source.cache)
     meaning = schema.with_source(accept=[]).model_dump(mode="json", include=set(Schema.model_fields))
     home = cache / fingerprint([CACHE_VERSION, meaning])
@@ -74,9 +71,7 @@ def prepare(schema: Schema, earlier: Earlier | None = None) -> Prepared:
             refuse(load_findings(folder), schema)
             encoding = Encoding(folder / "encoding", schema)
             weakref.finalize(encoding, os.close, _hold(folder, fcntl.LOCK_SH))
-            if schema.events:
-                return Prepared(encoding, open_splits(folder, schema, encoding))
-            return Prepared(encoding, {name: Store(folder / name) for name in files})
+            return Prepared(encoding, source_of(schema).open_splits(folder, encoding))
     except OSError as error:
         raise UserError(f"can't keep encoded data in {cache}; set `cache` to another folder: {error}") from error
 
@@ -120,12 +115,7 @@ def _rebuild(schema: Schema, files: dict[str, list[File]], folder: Path, earlier
     draft.mkdir()
     try:
         fitting = Fitting(schema, draft / "encoding", earlier)
-        if schema.events:
-            from dinrec.inputs.events.build import build_events  # only this needs DuckDB
-
-            findings = build_events(schema, files, fitting, draft)
-        else:
-            findings = build_impressions(schema, files, fitting, draft)
+        findings = source_of(schema).build(files, fitting, draft)
         save_findings(findings, draft)
         (draft / _DIGEST).write_text(digest_of(learnt_files(draft / "encoding")))
         seal(draft)

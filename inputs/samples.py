@@ -1,8 +1,8 @@
-"""Encoded samples as flat arrays. A chunk of a file, a whole split and a batch are all `Samples`."""
+"""Encoded samples as flat arrays. A chunk of a file, a whole split, a batch and a request are all `Samples`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,13 @@ def ranges(starts: Array, lengths: Array) -> Array:
     return positions
 
 
+def run_starts(values: Array) -> Array:
+    """[N] true for the first value, and for each that differs from the one before."""
+    starts = np.ones(len(values), bool)
+    starts[1:] = values[1:] != values[:-1]
+    return starts
+
+
 @dataclass(frozen=True)
 class Lists:
     """Jagged ids: list i of a feature is `values[feature][offsets[i]:offsets[i + 1]]`."""
@@ -32,72 +39,108 @@ class Lists:
     offsets: Array
     values: dict[str, Array]
 
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
     @property
     def lengths(self) -> Array:
         return np.diff(self.offsets)
 
-    def take(self, index: Array) -> "Lists":
+    def spans(self, index: Array) -> tuple[Array, Array]:
+        """Where each of these lists starts, and its length."""
         starts = self.offsets[index]
-        lengths = self.offsets[index + 1] - starts
+        return starts, self.offsets[index + 1] - starts
+
+    def take(self, index: Array) -> "Lists":
+        starts, lengths = self.spans(index)
         positions = ranges(starts, lengths)
         return Lists(offsets_of(lengths), {name: ids.take(positions) for name, ids in self.values.items()})
 
     def between(self, start: int, stop: int) -> "Lists":
         """Lists `start` to `stop`, with views of their ids."""
-        offsets = self.offsets[min(start, len(self.offsets) - 1) : stop + 1]
+        offsets = self.offsets[min(start, len(self)) : stop + 1]
         return Lists(offsets - offsets[0], {name: ids[offsets[0] : offsets[-1]] for name, ids in self.values.items()})
+
+    def followed_by(self, other: "Lists") -> "Lists":
+        values = {name: np.concatenate([ids, other.values[name]]) for name, ids in self.values.items()}
+        return Lists(offsets_of(np.concatenate([self.lengths, other.lengths])), values)
 
 
 @dataclass(frozen=True)
 class Samples:
-    """N candidates with their features, and the histories that they point at."""
+    """B candidates with their features, and the histories of the R requests that they belong to."""
 
     ids: dict[str, Array]
     bags: dict[str, Lists]
-    histories: dict[str, Lists]
     numbers: Array
-    """[N, width]"""
+    """[B, width]"""
+    histories: dict[str, Lists]
+    """R lists each."""
+    owner: Array
+    """[B] each candidate's request. It counts up from 0, so a request's candidates follow one another."""
     label: Array
     weight: Array
     group: Array
-    owner: Array | None = None
-    """[N] the list that each candidate has in every history; None if candidate i has list i."""
     pointers: dict[str, Array] = field(default_factory=dict)
-    """[N] each, for targets whose item and history lie in an event log."""
+    """[B] each, for targets whose item and history lie in an event log."""
+
+    @staticmethod
+    def unlabelled(ids: dict[str, Array], bags: dict[str, Lists], numbers: Array) -> "Samples":
+        """With these features, no history, and a request for each candidate."""
+        count = len(numbers)
+        label, weight, group = np.zeros(count, np.float32), np.ones(count, np.float32), np.zeros(count, np.uint64)
+        return Samples(ids, bags, numbers, {}, np.arange(count), label, weight, group)
 
     def __len__(self) -> int:
         return len(self.label)
 
+    @property
+    def shares_histories(self) -> bool:
+        """Whether some request has several candidates."""
+        return any(len(history) < len(self) for history in self.histories.values())
+
     def take(self, index: Array) -> "Samples":
-        lists = index if self.owner is None else self.owner[index]
+        """Copies of these samples. Neighbours in `index` that shared their histories still do."""
+        requests = self.owner[index]
+        starts = run_starts(requests)
         return Samples(
-            {name: ids[index] for name, ids in self.ids.items()},
-            {name: bag.take(index) for name, bag in self.bags.items()},
-            {name: history.take(lists) for name, history in self.histories.items()},
-            self.numbers[index],
-            self.label[index],
-            self.weight[index],
-            self.group[index],
+            ids={name: ids[index] for name, ids in self.ids.items()},
+            bags={name: bag.take(index) for name, bag in self.bags.items()},
+            numbers=self.numbers[index],
+            histories={name: history.take(requests[starts]) for name, history in self.histories.items()},
+            owner=np.cumsum(starts) - 1,
+            label=self.label[index],
+            weight=self.weight[index],
+            group=self.group[index],
             pointers={name: values[index] for name, values in self.pointers.items()},
         )
 
     def between(self, start: int, stop: int) -> "Samples":
-        """Samples `start` to `stop`, as views. Each must have histories of its own."""
-        assert self.owner is None
+        """Samples `start` to `stop`, as views."""
+        requests = self.owner[start:stop]
+        first, end = (requests[0], requests[-1] + 1) if len(requests) else (0, 0)
         return Samples(
-            {name: ids[start:stop] for name, ids in self.ids.items()},
-            {name: bag.between(start, stop) for name, bag in self.bags.items()},
-            {name: history.between(start, stop) for name, history in self.histories.items()},
-            self.numbers[start:stop],
-            self.label[start:stop],
-            self.weight[start:stop],
-            self.group[start:stop],
+            ids={name: ids[start:stop] for name, ids in self.ids.items()},
+            bags={name: bag.between(start, stop) for name, bag in self.bags.items()},
+            numbers=self.numbers[start:stop],
+            histories={name: history.between(first, end) for name, history in self.histories.items()},
+            owner=requests - first,
+            label=self.label[start:stop],
+            weight=self.weight[start:stop],
+            group=self.group[start:stop],
             pointers={name: values[start:stop] for name, values in self.pointers.items()},
         )
 
     def unshared(self) -> "Samples":
         """With a copy of its histories for each candidate."""
-        return self if self.owner is None else self.take(np.arange(len(self)))
+        if not self.shares_histories:
+            return self
+        copies = {name: history.take(self.owner) for name, history in self.histories.items()}
+        return replace(self, histories=copies, owner=np.arange(len(self)))
+
+    def history_lengths(self, history: str) -> Array:
+        """[B] the number of events that each candidate sees."""
+        return self.histories[history].lengths[self.owner]
 
     def lookups(self, feature: str) -> Iterator[tuple[Array, Lists | None]]:
         """Each array that holds ids of `feature`, with the lists that it belongs to, if any."""
@@ -113,25 +156,25 @@ class Samples:
         pairs = np.concatenate(
             [
                 (sample if lists is None else np.repeat(sample, lists.lengths)) | ids
-                for ids, lists in self.lookups(feature)
+                for ids, lists in self.unshared().lookups(feature)
             ]
         )
         pairs.sort()
-        return np.bincount(pairs[np.diff(pairs, prepend=-1) != 0] & 0xFFFFFFFF, minlength=size)
+        return np.bincount(pairs[run_starts(pairs)] & 0xFFFFFFFF, minlength=size)
 
-    def sharing_histories(self) -> Self:
-        """The same samples, with one copy of the histories for each run of neighbours that have the same."""
-        new = np.arange(len(self)) == 0
+    def occurrences(self, feature: str, row: int) -> Array:
+        """[B] how often each sample has this row of `feature`: as its own id, in a bag or in its histories."""
+
+        def in_each(lists: Lists) -> Array:
+            positions = np.flatnonzero(lists.values[feature] == row)
+            return np.diff(np.searchsorted(positions, lists.offsets))
+
+        counts = np.zeros(len(self), np.int64)
+        if feature in self.ids:
+            counts += self.ids[feature] == row
+        if feature in self.bags:
+            counts += in_each(self.bags[feature])
         for history in self.histories.values():
-            new[1:] |= np.diff(history.lengths) != 0
-        for history in self.histories.values():
-            alike = np.flatnonzero(~new)
-            lengths = history.lengths[alike]
-            positions = ranges(history.offsets[alike], lengths)
-            before = positions - np.repeat(lengths, lengths)
-            for ids in history.values.values():
-                new[np.repeat(alike, lengths)[ids[positions] != ids[before]]] = True
-        if new.all():
-            return self
-        kept = {name: history.take(np.flatnonzero(new)) for name, history in self.histories.items()}
-        return replace(self, histories=kept, owner=np.cumsum(new) - 1)
+            if feature in history.values:
+                counts += in_each(history)[self.owner]
+        return counts

@@ -11,14 +11,14 @@ import pyarrow as pa
 import pyarrow.csv as csv
 import pyarrow.parquet as pq
 
-from dinrec.inputs.cache import is_remembered, remember
-from dinrec.inputs.checksums import digest_of
-from dinrec.inputs.config import Source
-from dinrec.inputs.drafts import scratch_in
+from dinrec.inputs.config import SourceConfig
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.reading.files import File, InMemory
 from dinrec.inputs.reading.stream import read
 from dinrec.inputs.samples import Array
+from dinrec.inputs.storage.cache import is_remembered, remember
+from dinrec.inputs.storage.checksums import digest_of
+from dinrec.inputs.storage.drafts import scratch_in
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".csv.gz": ",", ".tsv.gz": "\t"}
 _OTHER_FORMATS = {".txt", ".json", ".jsonl", ".ndjson", ".xls", ".xlsx", ".arrow", ".feather", ".orc", ".avro", ".npy"}
@@ -32,7 +32,7 @@ def probability(logit: Array) -> Array:
 
 
 def write_scores(
-    scores: Iterable[Array], out: Path, files: Sequence[File | InMemory], keep: Sequence[str], options: Source
+    scores: Iterable[Array], out: Path, files: Sequence[File | InMemory], keep: Sequence[str], options: SourceConfig
 ) -> None:
     """The files' columns to `keep`, and `score`. The result takes the place of `out` only once it is whole."""
     if out.exists() and any(Path(file.path).exists() and out.samefile(file.path) for file in files):
@@ -97,7 +97,7 @@ def _may_replace(out: Path) -> bool:
 
 
 def _beside(
-    scores: Iterator[Array], files: Sequence[File | InMemory], keep: Sequence[str], options: Source
+    scores: Iterator[Array], files: Sequence[File | InMemory], keep: Sequence[str], options: SourceConfig
 ) -> Iterator[pa.Table]:
     """The kept columns are read on their own, untouched, and in chunks that needn't match the scores'."""
     ready = np.empty(0)

@@ -5,7 +5,7 @@ from rich.table import Column, Table
 
 from dinrec.inputs.config import AGE
 from dinrec.inputs.prepare import Prepared
-from dinrec.inputs.terminal import plain
+from dinrec.inputs.system.terminal import plain
 
 _ROWS = 100_000
 

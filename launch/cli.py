@@ -13,7 +13,7 @@ import typer
 
 from dinrec import trainer
 from dinrec.inputs.errors import UserError
-from dinrec.trainer.process import describe, run_rank, show_log
+from dinrec.trainer.distributed.process import describe, run_rank, show_log
 
 app = typer.Typer(
     help="Train DIN and DPN click models on sharded embedding tables.",
@@ -89,8 +89,8 @@ def prepare(job_file: JobFile, settings: Settings = None) -> None:
     from rich.console import Console
 
     from dinrec.inputs.summary import summarise
-    from dinrec.trainer.job import parse_overrides
-    from dinrec.trainer.run import prepare_job
+    from dinrec.trainer.job.loading import parse_overrides
+    from dinrec.trainer.run.folder import prepare_job
 
     Console().print(*summarise(prepare_job(trainer.load_job(job_file, parse_overrides(settings or [])))))
 
@@ -105,8 +105,8 @@ def train(
     settings: Settings = None,
 ) -> None:
     """Train a job."""
-    from dinrec.trainer.job import parse_overrides
-    from dinrec.trainer.run import Run, prepare_job
+    from dinrec.trainer.job.loading import parse_overrides
+    from dinrec.trainer.run.folder import Run, prepare_job
 
     job = trainer.load_job(job_file, parse_overrides(settings or []))
     job = Run(out).continuing(job)
@@ -212,13 +212,13 @@ def plan(
     settings: Settings = None,
 ) -> None:
     """Show the sharding, memory and traffic of a job on a cluster. This needs no GPU."""
-    from dinrec.trainer.job import parse_overrides
-    from dinrec.trainer.stack import check_stack
+    from dinrec.trainer.distributed.versions import check_versions
+    from dinrec.trainer.job.loading import parse_overrides
 
     job, sizes = trainer.load_job(job_file, parse_overrides(settings or [])), parse_overrides(rows or [])
     if not all(isinstance(size, int | float) and 1 <= size < 2**31 for size in sizes.values()):
         raise UserError("--rows: expected FEATURE=N, such as item=1e9, with N below 2^31")
-    check_stack()
+    check_versions()
     from dinrec.launch.plan import show_plan
 
     show_plan(job, shape, gpu, host_memory, {name: int(size) for name, size in sizes.items()})
@@ -272,18 +272,18 @@ def _one_setting_each(words: Sequence[str]) -> Iterator[str]:
 
 def _check_inputs(run: str, data: str | None) -> None:
     from dinrec.inputs.reading.files import find
-    from dinrec.trainer.run import Run
+    from dinrec.trainer.run.folder import Run
 
     Run(run).job()
     find([data] if data else [])
 
 
 def _launch(work: Callable[[], object], ranks: int) -> None:
-    from dinrec.trainer.stack import check_stack
+    from dinrec.trainer.distributed.versions import check_versions
 
-    check_stack()
+    check_versions()
     from dinrec.launch.local import spawn
-    from dinrec.trainer.ranks import launcher_store
+    from dinrec.trainer.distributed.ranks import launcher_store
 
     if ranks == 1:
         run_rank(work, *launcher_store())

@@ -10,7 +10,7 @@ from rich.table import Table
 from dinrec import trainer
 from dinrec.inputs.errors import UserError
 from dinrec.launch.clicks import write_click_job
-from dinrec.trainer.metrics import relative_improvement
+from dinrec.trainer.evaluation.metrics import relative_improvement
 
 MODELS = ("base", "din", "dpn")
 

@@ -10,20 +10,20 @@ from importlib.metadata import version
 from pathlib import Path
 
 from dinrec import trainer
-from dinrec.inputs.limits import cpu_count, memory_limit
+from dinrec.inputs.system.limits import cpu_count, memory_limit
 from dinrec.launch.clicks import write_click_job
-from dinrec.trainer.stack import check_stack, driver_cuda_version, installed
+from dinrec.trainer.distributed.versions import check_versions, driver_cuda_version, installed
 
 
 def examine() -> int:
     """Print what was checked, and return the exit code."""
     versions = {"dinrec": version("dinrec"), "Python": platform.python_version(), **installed()}
     print("versions:", ", ".join(f"{name} {number}" for name, number in versions.items()), flush=True)
-    check_stack()
+    check_versions()
     import torch
 
     from dinrec.launch.local import spawn
-    from dinrec.trainer.devices import describe_gpu, uses_gpus
+    from dinrec.trainer.distributed.devices import describe_gpu, uses_gpus
 
     gpus = [describe_gpu(index) for index in range(torch.cuda.device_count())] if uses_gpus() else []
     no_gpu = "no GPU, since FBGEMM is the CPU build" if torch.cuda.device_count() else "no GPU"

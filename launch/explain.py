@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from dinrec.inputs.terminal import plain
+from dinrec.inputs.system.terminal import plain
 
 _BAR = 12
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
-from dinrec.trainer.process import handling, noting_signals, run_rank, show_log
+from dinrec.trainer.distributed.process import handling, noting_signals, run_rank, show_log
 
 
 def spawn(work: Callable[[], object], ranks: int) -> int:

@@ -7,15 +7,15 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table as Grid
 
-from dinrec.embeddings.capacity import USABLE, Cluster, Footprint, require_room
-from dinrec.embeddings.plan import Plan
+from dinrec.embeddings.capacity import USABLE, Cluster, require_room
+from dinrec.embeddings.plan import Plan, joint_needs
 from dinrec.inputs.errors import UserError
-from dinrec.inputs.terminal import plain
-from dinrec.trainer.job import Job
-from dinrec.trainer.model import describe_tables
-from dinrec.trainer.run import prepare_job
-from dinrec.trainer.tower import new_tower
-from dinrec.trainer.traffic import traffic
+from dinrec.inputs.system.terminal import plain
+from dinrec.trainer.job.config import Job
+from dinrec.trainer.model.sharded import describe_tables
+from dinrec.trainer.model.tower import new_tower
+from dinrec.trainer.model.traffic import traffic
+from dinrec.trainer.run.folder import prepare_job
 
 GPUS = {
     "l4": 24,
@@ -33,25 +33,28 @@ GPUS = {
 def show_plan(job: Job, shape: str, gpu: str, host_gb: float, rows: Mapping[str, int]) -> None:
     cluster = _cluster(shape, gpu, host_gb)
     sizes, lengths = _sizes(job, rows)
-    tables = describe_tables(job, {name: np.broadcast_to(1, size) for name, size in sizes.items()}, lengths)
-    plans = {kind: Plan(group, dim, job.embeddings, cluster) for kind, (group, dim) in tables.items()}
-    grid, needs = Grid("table", "rows", "sharding", "ranks", "GiB on each"), np.zeros((cluster.ranks, 2))
-    for kind, plan in plans.items():
+    tower, counts = new_tower(job), {name: np.broadcast_to(1, size) for name, size in sizes.items()}
+    plans = {
+        tables.key: Plan(describe_tables(tower.spec, tables, counts, lengths), tables.dim, job.embeddings, cluster)
+        for tables in tower.spec.table_sets
+    }
+    needs = joint_needs(plans.values())
+    require_room(needs, cluster, job.embeddings)
+    grid = Grid("table", "rows", "sharding", "ranks", "GiB on each")
+    for tables in tower.spec.table_sets:
+        plan = plans[tables.key]
         for feature, placement in plan.placements().items():
-            name = plain(feature if kind == "tables" else f"{feature} (refiner)")
+            name = plain(f"{feature} ({tables.name})" if tables.name else feature)
             first, *others = placement["ranks"]
-            most = max(need.device for need in plan.needs(feature).values())
+            largest = max(need.device for need in plan.needs(feature).values())
             held_by = f"{first}-{others[-1]}" if others else str(first)
-            grid.add_row(name, f"{sizes[feature]:,}", placement["sharding"], held_by, f"{most / 2**30:,.2f}")
-        for rank, need in plan.needs().items():
-            needs[rank] += need
-    require_room({rank: Footprint(*need) for rank, need in enumerate(needs)}, cluster, job.embeddings)
+            grid.add_row(name, f"{sizes[feature]:,}", placement["sharding"], held_by, f"{largest / 2**30:,.2f}")
     Console().print(grid)
-    device, host = needs.max(0) / 2**30
+    device, host = np.max(list(needs.values()), 0) / 2**30
     print(f"The fullest GPU holds {device:,.2f} GiB of tables, and can spare {USABLE * cluster.memory / 2**30:,.1f}.")
     if host:
         print(f"Its rank keeps {host:,.2f} GiB in host memory.")
-    step = traffic(job, plans, new_tower(job), cluster.ranks)
+    step = traffic(job, plans, tower, cluster.ranks)
     print(
         f"In a step of {job.train.batch_size:,} samples, a GPU sends {step.sent / 2**20:,.1f} MiB on average, in "
         f"{step.collectives} collectives. Removing duplicate ids makes that less."

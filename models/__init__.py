@@ -1,4 +1,4 @@
-"""The maths, on plain tensors: Dice, the activation unit, DIN and DPN."""
+"""The maths, on plain tensors: layers, the encoders and heads made of them, and the tower that joins those."""
 
 import lazy_loader
 

@@ -1,57 +1,33 @@
 """The job's `[model]` section."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, ValidationInfo, create_model, field_validator, model_validator
 
-from dinrec.models.registry import tower_names
+from dinrec.models.registry import ENCODERS, HEADS, EncoderConfig, HeadConfig, PartConfig, Settings, part_config
 
 Activation = Literal["dice", "prelu", "relu"]
 Attention = Literal["concat", "outer"]
 Layers = list[Annotated[int, Field(ge=1, le=16_384)]]
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+class ModelConfig(Settings):
+    """These keys are for all parts. Any other key is a part's name, with that part's own settings."""
 
+    model_config = ConfigDict(extra="allow")
 
-class DPNConfig(_Section):
-    history: str | None = None
-    """The history that patterns come from; the first if unset."""
-    patterns: int = Field(5, ge=1, le=64)
-    """K, the number of patterns retrieved."""
-    window: int = Field(5, ge=1, le=32)
-    """l, the events in a retrieved pattern."""
-    keep: int = Field(3, ge=1)
-    """s, the events in a refined pattern."""
-    retrieval: bool = True
-    """If false, the patterns end at the K newest events."""
-    refinement: bool = True
-    """If false, a pattern keeps its last s events, and nothing is pre-trained."""
-    pattern_attention: bool = True
-    """If false, the patterns are averaged."""
-    refiner_dim: int = Field(8, ge=4, le=1024, multiple_of=4)
-    """Floats per field in the refinement network's own tables."""
-    pretrain_epochs: float | None = Field(None, gt=0)
-    """Passes that pre-train the refinement network. If unset, 2,000 steps' worth, but from one to four."""
-
-    @model_validator(mode="after")
-    def _window_holds_pattern(self) -> Self:
-        if self.keep > self.window:
-            raise ValueError(f"keep = {self.keep} can't exceed window = {self.window}")
-        return self
-
-
-class ModelConfig(_Section):
     name: str = "din"
-    """`base`, `din`, `dpn`, or a [tower of your own](extending.md)."""
+    """The encoder of the histories: `sum` (also called `base`), `din`, `dpn`, or [your own](extending.md)."""
+    head: str = "mlp"
+    """What turns the features and the encoders' vectors into a logit: `mlp`, `cross`, or your own."""
     dim: int = Field(32, ge=4, le=1024)
     """Floats per field, a multiple of 4."""
     attention: Attention = "concat"
     """What the activation unit sees of an event and the candidate."""
     attention_layers: Layers = Field([80, 40], min_length=1)
     """The activation unit's hidden widths."""
-    head_layers: Layers = [200, 80]
+    head_layers: Layers = Field([200, 80])
     """The head's hidden widths."""
     activation: Activation = "dice"
     """The activation in both."""
@@ -59,24 +35,49 @@ class ModelConfig(_Section):
     """Normalise each history's attention weights."""
     paper: bool = False
     """The papers' exact models: no positions, no extra inputs to the head, and `outer` unless told otherwise."""
-    dpn: DPNConfig = DPNConfig()
 
     @property
-    def refines(self) -> bool:
-        """Whether there is a refinement network, with something to choose."""
-        return self.name == "dpn" and self.dpn.refinement and self.dpn.keep < self.dpn.window
+    def parts(self) -> dict[str, PartConfig]:
+        """The parts' sections that the job has."""
+        return dict(self.model_extra or {})
+
+    @property
+    def encoder_config(self) -> EncoderConfig:
+        return cast(EncoderConfig, self.parts.get(self.name) or ENCODERS[self.name]())
+
+    @property
+    def head_config(self) -> HeadConfig:
+        return cast(HeadConfig, self.parts.get(self.head) or HEADS[self.head]())
+
+    def completed(self) -> Self:
+        """With a section for each part in use that has settings, and for no other. This imports those parts."""
+        shared = {key: getattr(self, key) for key in self.model_fields_set if key not in self.parts}
+        used = {self.name: self.encoder_config, self.head: self.head_config}
+        return self.model_validate(shared | {name: part for name, part in used.items() if type(part).model_fields})
 
     @model_validator(mode="before")
     @classmethod
-    def _paper_attention(cls, given: Any) -> Any:
-        return {"attention": "outer", **given} if isinstance(given, dict) and given.get("paper") else given
+    def _read_parts(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        sections = {key: value for key, value in given.items() if key not in cls.model_fields}
+        for key, registry in (("name", ENCODERS), ("head", HEADS)):
+            if given.get(key) in registry.added():  # it may have required settings, and pickles with its class
+                sections.setdefault(given[key], {})
+        # Validating them as one model gives each mistake its whole dotted key.
+        fields: dict[str, Any] = {name: (config, ...) for name in sections if (config := part_config(name))}
+        parts = dict(create_model("Parts", __base__=Settings, **fields).model_validate(sections))
+        defaults = {"attention": "outer"} if given.get("paper") else {}
+        shared = {key: value for key, value in given.items() if key in cls.model_fields}
+        return defaults | shared | parts
 
-    @field_validator("name")
+    @field_validator("name", "head")
     @classmethod
-    def _known_tower(cls, name: str) -> str:
-        if name not in tower_names():
-            known = ", ".join(map(repr, tower_names()))
-            raise ValueError(f"{name!r} is not among {known}; a tower of your own needs the script that registers it")
+    def _known_part(cls, name: str, info: ValidationInfo) -> str:
+        known = (ENCODERS if info.field_name == "name" else HEADS).names()
+        if name not in known:
+            listed = ", ".join(map(repr, known))
+            raise ValueError(f"{name!r} is not among {listed}; a part of your own needs the script that registers it")
         return name
 
     @field_validator("dim")

@@ -1,42 +1,41 @@
-"""What a tower takes, for B samples."""
+"""What the tower and its encoders take, for B candidates and the E events of their requests."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
-from dinrec.models.ops.grid import Grid
-from dinrec.models.ops.jagged import Segments
+from dinrec.models.ops.grid import Padded
+from dinrec.models.ops.pairs import Pairs
+from dinrec.models.ops.segments import Packed
 
 
 class History(NamedTuple):
-    events: Tensor
-    """[P, D] the samples' events end to end, oldest first. Rows past the last offset are filler."""
-    offsets: Tensor | Grid
-    """[B + 1]; or for export, the grid that the events lie on."""
-    candidate: Tensor
-    """[B, D] the candidate, in the same fields as an event."""
-    refiner_events: Tensor | None = None
-    """[P, R] the same events from the refinement network's tables, for the history that DPN refines."""
+    """What an encoder takes."""
 
-    def layout(self, real: Tensor) -> Segments | Grid:
-        """Which events belong to which sample. Both kinds have `sum`, `dot`, `softmax` and `distance`."""
-        if isinstance(self.offsets, Grid):
-            return self.offsets
-        segments = Segments.of(self.offsets, self.events.shape[0])
-        return segments.only(segments.spread(real))
+    events: Tensor
+    """[E, D] each request's events once, oldest first. Only `pairs` knows which rows are whose."""
+    candidate: Tensor
+    """[B, D] in the same fields as an event."""
+    real: Tensor
+    """[B] false for filler, which must enter no statistic."""
+    pairs: Pairs
+    own_events: Tensor | None = None
+    """[E, R] the same events, from the encoder's own tables."""
+
+
+class HistoryInputs(NamedTuple):
+    """One history as nothing but tensors, which can be copied into buffers or be a graph's inputs."""
+
+    events: Tensor
+    candidate: Tensor
+    layout: Packed | Padded
+    own_events: Tensor | None = None
 
 
 class Inputs(NamedTuple):
+    """What the tower takes."""
+
     features: Tensor
     """[B, F] the profile, the context and the candidate."""
-    histories: dict[str, History]
+    histories: list[HistoryInputs]
     real: Tensor
-    """[B] false for filler samples, which enter no statistic."""
-
-
-class Widths(NamedTuple):
-    """F, each history's D, and R."""
-
-    features: int
-    histories: dict[str, int]
-    refiner: int = 0

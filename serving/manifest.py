@@ -2,19 +2,19 @@
 
 import json
 from pathlib import Path
-from typing import Literal
 
 from pydantic import BaseModel
 
-from dinrec.inputs.checksums import read_seal, verify
 from dinrec.inputs.config import Schema
 from dinrec.inputs.errors import UserError
-from dinrec.inputs.mapped import verify_arrays
+from dinrec.inputs.storage.arrays import verify_arrays
+from dinrec.inputs.storage.checksums import read_seal, verify
+from dinrec.models.spec import InputSpec
+from dinrec.serving.migration import spec_before_format_3
+from dinrec.serving.table import Precision
 
-FORMAT = 2
+FORMAT = 3
 NAME = "manifest.json"
-
-Precision = Literal["float32", "float16", "int8"]
 
 
 class Manifest(BaseModel):
@@ -23,11 +23,11 @@ class Manifest(BaseModel):
     step: int
     precision: Precision
     inputs: Schema
-    shortest: int
+    """The columns."""
+    spec: InputSpec
+    """How their vectors reach the tower."""
+    shortest: int = 1
     """Histories are padded to at least this length."""
-    refined: str | None
-    """The history whose events the refinement network sees, in `refiner_fields`."""
-    refiner_fields: list[str]
 
     @staticmethod
     def of(folder: Path) -> "Manifest":
@@ -35,8 +35,9 @@ class Manifest(BaseModel):
             content = json.loads((folder / NAME).read_text("utf-8"))
             if content["format"] > FORMAT:
                 raise UserError(f"{folder} has format {content['format']}, which needs a newer dinrec")
-            manifest = Manifest.model_validate(content)
-            return manifest.model_copy(update={"inputs": manifest.inputs.as_stored()})
+            inputs = Schema.model_validate(content["inputs"]).as_stored()
+            spec = content["spec"] if content["format"] >= 3 else spec_before_format_3(folder, inputs, content)
+            return Manifest.model_validate(content | {"inputs": inputs, "spec": spec})
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{folder} is not an exported model: it has no readable {NAME}") from error
 
@@ -44,11 +45,7 @@ class Manifest(BaseModel):
         """Refuse files that are not as they were exported. Format 1 has digests only of an event log's."""
         if self.format > 1:
             verify(folder, read_seal(folder))
-        elif self.inputs.events:
-            for name in ("log", "catalogue"):
+            return
+        for name in ("log", "catalogue"):
+            if (folder / "encoding" / name).exists():
                 verify_arrays(folder / "encoding" / name)
-
-
-def table_file(folder: Path, schema: Schema, feature: str, *, refiner: bool = False) -> Path:
-    """Numbered, since a column's name may not be fit for a file."""
-    return folder / "tables" / f"{'refiner-' * refiner}{schema.named('id', 'bag').index(feature)}.safetensors"

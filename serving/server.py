@@ -5,7 +5,6 @@ import json
 import socket
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import asdict
 from typing import Annotated, Any, NotRequired
 
 import numpy as np
@@ -75,13 +74,13 @@ def create_app(scorer: Scorer) -> FastAPI:
         history, candidates, context = (getattr(body, name) for name in ("history", "candidates", "context"))
         if len(candidates) * sum(len(bag) for bag in context.values() if isinstance(bag, list)) > LIMITS["bag_ids"]:
             raise UserError(f"context: its bags times the candidates are over the limit of {LIMITS['bag_ids']:,} ids")
-        samples = scorer.encode(history, candidates, context)
+        samples = scorer.featurizer.request(history, candidates, context)
         scores = scorer.probabilities(samples)
-        unseen = {name: count for name, (count, _) in scorer.encoding.unseen(samples).items()}
+        unseen = scorer.encoding.unseen_once(samples)
         scored.inc(len(scores))
         for name, count in unseen.items():
             unseen_ids.labels(name).inc(count)
-        unknown_user = bool(scorer.log and history is None and not scorer.log.knows(samples.group).all())
+        unknown_user = history is None and scorer.featurizer.has_unknown_user(samples)
         unknown_users.inc(unknown_user)
         return Ranking(
             scores=scores.tolist(),
@@ -98,12 +97,9 @@ def create_app(scorer: Scorer) -> FastAPI:
     @app.get("/schema")
     async def schema() -> dict[str, Any]:
         """The model, the columns that a request has, and its limits."""
-        columns = {name: getattr(scorer.requests, name) for name in ("required", "optional", "history")}
+        columns = {name: getattr(scorer.featurizer.columns, name) for name in ("required", "optional", "history")}
         model = scorer.manifest.model_dump(include={"format", "model", "step", "precision"})
-        if scorer.log:
-            times = scorer.log.facts.times
-            model |= {"with_histories": scorer.log.facts.has_events, "times": times and asdict(times)}
-        return model | columns | {"limits": LIMITS}
+        return model | scorer.featurizer.describe() | columns | {"limits": LIMITS}
 
     @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def metrics() -> Response:
@@ -171,17 +167,17 @@ def _body_type(scorer: Scorer) -> type[BaseModel]:
     def typed(name: str, fields: Mapping[str, Any]) -> Any:
         return with_config(_CLOSED)(TypedDict(name, fields))  # type: ignore[operator]
 
-    requests = scorer.requests
+    columns = scorer.featurizer.columns
     features = typed(
-        "Features", {n: NotRequired[_KINDS[kind]] for n, kind in (requests.required | requests.optional).items()}
+        "Features", {n: NotRequired[_KINDS[kind]] for n, kind in (columns.required | columns.optional).items()}
     )
     history = typed(
-        "History", {name: _list_of(_KINDS[kind], "history_length") for name, kind in requests.history.items()}
+        "History", {name: _list_of(_KINDS[kind], "history_length") for name, kind in columns.history.items()}
     )
     return create_model(
         "Request",
         __config__=_CLOSED,
-        history=(history, None if scorer.schema.events else ...),
+        history=(history, ... if columns.needs_history else None),
         candidates=(_list_of(features, "candidates"), Field(min_length=1)),
         context=(features, {}),
     )

@@ -7,12 +7,14 @@ format's header itself and streams the rows, and reads by mapping the file.
 import json
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
-from dinrec.inputs.mapped import Mapped
 from dinrec.inputs.samples import Array
-from dinrec.serving.manifest import Precision
+from dinrec.inputs.storage.arrays import Mapped
+
+Precision = Literal["float32", "float16", "int8"]
 
 _CODES = {"float32": "F32", "float16": "F16", "int8": "I8"}
 
@@ -37,7 +39,7 @@ def write_table(path: Path, blocks: Iterable[Array], rows: int, dim: int, precis
             done += len(block)
 
 
-class Table:
+class MappedTable:
     def __init__(self, path: Path) -> None:
         content = Mapped(path, np.uint8).array
         start = 8 + int.from_bytes(content[:8].tobytes(), "little")
@@ -47,6 +49,7 @@ class Table:
             for name, entry in json.loads(content[8:start].tobytes()).items()
         }
         self._weight, self._scale = tensors["weight"], tensors.get("scale")
+        self.dim: int = self._weight.shape[1]
 
     def __len__(self) -> int:
         return len(self._weight)

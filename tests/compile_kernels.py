@@ -6,8 +6,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from dinrec.models.ops import attention, dice
-from dinrec.models.ops.dispatch import using
+from dinrec.models.ops.dispatch import KernelChoice
+from dinrec.models.ops.trials import TRIALS
 
 SHARED_MEMORY = 227 * 1024
 
@@ -23,12 +23,15 @@ def compile_instead(kernel, *arguments, grid, warmup, **options):
 
 
 JITFunction.run = compile_instead
-with using("gpu"), torch.autocast("cpu", torch.bfloat16):
-    cpu = torch.device("cpu")
-    attention.concat_trial(cpu, 64, 80)
-    attention.outer_trial(cpu, 64, 80)
-    attention.scale_trial(cpu, 64, 64)
-    attention.pool_trial(cpu, 64)
-    attention.top_trial(cpu, 5)
-    dice.dice_trial(cpu, 40, 80)
-    dice.dice_trial(cpu, 1, 40)
+WIDTHS = [
+    ("concat", 64, 80),
+    ("outer", 64, 80),
+    ("scale", 64, 64),
+    ("pool", 64),
+    ("top", 5),
+    ("dice", 40, 80),
+    ("dice", 1, 40),
+]
+with torch.autocast("cpu", torch.bfloat16):
+    for operation, *widths in WIDTHS:
+        TRIALS[operation](KernelChoice("gpu"), torch.device("cpu"), *widths)

@@ -9,7 +9,7 @@ import torch
 if not torch.cuda.is_available():  # before anything imports Triton, as torch's CUDA build soon does
     os.environ["TRITON_INTERPRET"] = "1"
 
-from dinrec.trainer.ranks import joined
+from dinrec.trainer.distributed.ranks import joined
 from jobs import write_job
 
 with suppress(ImportError):  # `make gpu-test` needs pytest alone

@@ -78,6 +78,13 @@ def rows(count, seed=0, items=60):
     )
 
 
+def slates(count, seed=0, largest=6, items=60):
+    """Rows that come in runs with the same histories."""
+    table, sizes = rows(count, seed, items), np.random.default_rng(seed).integers(1, largest + 1, count)
+    shared = table.take(np.repeat(np.arange(count), sizes)[:count])
+    return changed(table, **{name: shared[name].to_pylist() for name in ("clicked", "clicked_category", "bought")})
+
+
 def changed(table, **columns):
     for name, values in columns.items():
         table = table.set_column(table.schema.get_field_index(name), name, pa.array(values))

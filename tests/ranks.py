@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from dinrec.trainer.ranks import connect
+from dinrec.trainer.distributed.ranks import connect
 
-multiprocessing.set_forkserver_preload(["dinrec.trainer.loop", "pytest"])
+multiprocessing.set_forkserver_preload(["dinrec.trainer.training.loop", "pytest"])
 GPUS = torch.cuda.device_count()
 GPU = GPUS > 0
 START = "spawn" if GPU else "forkserver"

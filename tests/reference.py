@@ -6,6 +6,9 @@ It shares no code with dinrec, only the names of the parameters.
 import torch
 import torch.nn.functional as F
 
+PATTERNS = "encoders.0.patterns"
+REFINER = f"{PATTERNS}.refiner"
+
 
 def linear(p, name, x):
     return x @ p[f"{name}.weight"].T + p.get(f"{name}.bias", 0)
@@ -48,15 +51,15 @@ def with_positions(scale, events):
 
 def refiner_logits(p, events):
     """For a window of up to l events."""
-    x = events + p["refiner.position"][-len(events) :]
-    for layer in ("refiner.layers.0", "refiner.layers.1"):
+    x = events + p[f"{REFINER}.position"][-len(events) :]
+    for layer in (f"{REFINER}.layers.0", f"{REFINER}.layers.1"):
 
         def norm(i, x, layer=layer):
             return F.layer_norm(x, x.shape[1:], p[f"{layer}.norms.{i}.weight"], p[f"{layer}.norms.{i}.bias"])
 
         x = norm(0, x + F.scaled_dot_product_attention(*linear(p, f"{layer}.project", x)[None].chunk(3, 2))[0])
         x = norm(1, x + linear(p, f"{layer}.feed.2", F.silu(linear(p, f"{layer}.feed.0", x))))
-    return linear(p, "refiner.score.2", F.silu(linear(p, "refiner.score.0", x)))[:, 0]
+    return linear(p, f"{REFINER}.score.2", F.silu(linear(p, f"{REFINER}.score.0", x)))[:, 0]
 
 
 def highest(scores, count):
@@ -64,10 +67,10 @@ def highest(scores, count):
 
 
 def pattern_parts(p, histories, candidates, weights, refiner_events, config, training):
-    dpn = config.dpn
+    dpn = config.encoder_config
 
     def encode(events):
-        return linear(p, "encoder", F.pad(events, (0, 0, dpn.keep - len(events), 0)).flatten())
+        return linear(p, f"{PATTERNS}.encoder", F.pad(events, (0, 0, dpn.keep - len(events), 0)).flatten())
 
     targets, patterns = [], []
     for b, events in enumerate(histories):
@@ -81,11 +84,20 @@ def pattern_parts(p, histories, candidates, weights, refiner_events, config, tra
         patterns.append(torch.stack(found) if found else events[:0])
     targets = torch.stack(targets)
     if dpn.pattern_attention:
-        weights = attention(p, "unit", patterns, targets, config, training)
+        weights = attention(p, f"{PATTERNS}.unit", patterns, targets, config, training)
     else:
         weights = [torch.ones(len(found), dtype=found.dtype) / len(found) for found in patterns]
     joint = torch.stack([w @ found for w, found in zip(weights, patterns, strict=True)]) * targets
     return [joint] if config.paper else [joint, targets]
+
+
+def crossed(p, first, cross):
+    """DCN-V2's equations 1 and 2."""
+    x = first
+    for name in (f"head.crosses.{layer}" for layer in range(cross.layers)):
+        weight = p[f"{name}.1.weight"] @ p[f"{name}.0.weight"] if cross.rank else p[f"{name}.weight"]
+        x = first * (x @ weight.T + p[f"{name}.1.bias" if cross.rank else f"{name}.bias"]) + x
+    return x
 
 
 def tower(p, config, features, histories, training=True):
@@ -93,13 +105,13 @@ def tower(p, config, features, histories, training=True):
     parts = [features]
     for i, (events, candidates, refiner_events) in enumerate(histories):
         looked_up = events
-        if config.name != "base" and not config.paper:
-            events = [with_positions(p[f"interests.{i}.recency.scale"], e) for e in events]
+        if config.name not in ("base", "sum") and not config.paper:
+            events = [with_positions(p[f"encoders.{i}.recency.scale"], e) for e in events]
         total = torch.stack([e.sum(0) for e in events])
-        if config.name == "base":
+        if config.name in ("base", "sum"):
             parts.append(total)
             continue
-        weights = attention(p, f"interests.{i}.unit", events, candidates, config, training)
+        weights = attention(p, f"encoders.{i}.unit", events, candidates, config, training)
         interest = torch.stack([w @ e for w, e in zip(weights, events, strict=True)])
         if not config.paper:
             parts += [interest, total, interest * candidates]
@@ -107,4 +119,5 @@ def tower(p, config, features, histories, training=True):
             parts += [interest, total] if config.name == "dpn" else [interest]
         if config.name == "dpn" and i == 0:
             parts += pattern_parts(p, looked_up, candidates, weights, refiner_events, config, training)
-    return mlp(p, "head", torch.cat(parts, 1), config, training)
+    x = torch.cat(parts, 1)
+    return mlp(p, "head.mlp", crossed(p, x, config.head_config) if config.head == "cross" else x, config, training)

@@ -6,12 +6,12 @@ import pytest
 
 from benchmarks import patterns
 from dinrec.inputs.raw import raw_from_row, row_of
-from dinrec.inputs.reading.files import sources
+from dinrec.inputs.reading.files import files_of
 from dinrec.launch.clicks import click_log, write_click_job
 from dinrec.trainer import load_job, train
-from dinrec.trainer.explaining import explain_sample
-from dinrec.trainer.finished import held_out_rows, opened
-from dinrec.trainer.run import Run
+from dinrec.trainer.evaluation.evaluate import held_out_rows, opened
+from dinrec.trainer.evaluation.explain import explain_sample
+from dinrec.trainer.run.folder import Run
 
 QUICK = {"model.dim": 16, "train.compile": True}
 
@@ -61,7 +61,7 @@ def test_dpn_finds_planted_patterns_that_din_cannot(tmp_path):
     with opened(run) as scorer:
         chunks, job = list(held_out_rows(run, scorer.encoding)), run.job()
         for row, planted in enumerate(patterns.planted_rows(60, seed=2)["run"].to_pylist()):
-            shown = explain_sample(scorer, row_of(chunks, row), raw_from_row(sources(job.data.test), job, row))
+            shown = explain_sample(scorer, row_of(chunks, row), raw_from_row(files_of(job.data.test), job, row))
             matching = [pattern for pattern in shown["patterns"] if pattern["retrieved"][-1] == planted[-1]]
             found.append(bool(matching))
             cleaned += [pattern["kept"] == planted for pattern in matching]

@@ -16,7 +16,7 @@ from dinrec.inputs.prepare import prepare
 from dinrec.launch.clicks import write_click_job
 from dinrec.serving import Scorer
 from dinrec.trainer import evaluate, export, load_job, predict, train
-from dinrec.trainer.run import Run
+from dinrec.trainer.run.folder import Run
 from jobs import START, log_job, rows, write_job
 
 ID, NUMBER, BAG = ({"kind": kind} for kind in ("id", "number", "bag"))

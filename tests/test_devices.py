@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from dinrec.embeddings.probe import has_kernels_for
 from dinrec.inputs.errors import UserError
-from dinrec.trainer import devices
-from dinrec.trainer.ranks import joined
+from dinrec.trainer.distributed import devices
+from dinrec.trainer.distributed.ranks import joined
 from jobs import command
 from ranks import on_ranks
 
@@ -85,8 +85,8 @@ def test_a_callers_ranks_keep_the_gpus_that_it_chose():
 
 THREADS = """
 import os, torch
-from dinrec.trainer.devices import share_cores
-from dinrec.inputs import limits
+from dinrec.trainer.distributed.devices import share_cores
+from dinrec.inputs.system import limits
 
 os.sched_getaffinity, limits._cpu_quotas = lambda _: range(64), lambda: [12]
 share_cores(2)

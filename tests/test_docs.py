@@ -67,7 +67,9 @@ def test_a_pages_blocks_run(tmp_path, page):
         program = [sys.executable, "-c"] if kind == "python" else ["bash", "-ec"]
         if not text.startswith("curl"):
             done = command(*program, text, cwd=tmp_path)
-        elif shutil.which("curl"):
+        elif not shutil.which("curl"):
+            continue
+        else:
             with serving(tmp_path, port := free_port()):
                 done = command(*program, text.replace(":8000", f":{port}"))
         assert done.returncode == 0, done.stdout + done.stderr

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from dinrec.inputs.errors import UserError
-from dinrec.inputs.events import sorting
-from dinrec.inputs.keys import keys_of
+from dinrec.inputs.fields.keys import keys_of
 from dinrec.inputs.loader import Loader, Share, held_out
 from dinrec.inputs.prepare import prepare
+from dinrec.inputs.sources.events import sorting
 from dinrec.trainer import evaluate, predict, train
 from jobs import START, clicks, last_checkpoint, log_job
 from ranks import on_ranks

@@ -2,16 +2,13 @@
 
 import gzip
 import json
-import runpy
 import sys
 from pathlib import Path
 
 import pytest
 
-from dinrec.inputs.errors import UserError
-from dinrec.serving import Scorer
-from dinrec.trainer import load_job, predict, train
-from jobs import clicks, command, rows
+from dinrec.trainer import load_job, train
+from jobs import clicks, command
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -68,15 +65,11 @@ def test_the_layers_learn_inside_someone_elses_model():
     assert float(done.stdout.split()[-1]) < 0.1
 
 
-def test_a_tower_of_ones_own_trains_on_two_ranks_and_exports(job_file, tmp_path):
-    run, model, table = tmp_path / "run", tmp_path / "model", rows(50, seed=5)
-    for words in (
-        ("train", job_file, "--out", run, "--set", "model.name=dot", "--nproc", 2),
-        ("export", run, "--out", model),
-    ):
-        done = command(sys.executable, EXAMPLES / "own_tower.py", *words)
-        assert done.returncode == 0, done.stderr
-    with pytest.raises(UserError, match="needs the script that registers it"):
-        predict(run, table)
-    runpy.run_path(EXAMPLES / "own_tower.py")
-    assert Scorer(model).score(table) == pytest.approx(predict(run, table), abs=1e-5)
+def test_an_encoder_of_ones_own_is_a_command_with_its_setting(job_file, tmp_path):
+    settings, run = ["--set", "model.name=dot", "model.dot.temperature=2.0", "train.max_steps=1"], tmp_path / "run"
+    done = command(
+        sys.executable, EXAMPLES / "own_encoder.py", "train", job_file, "--out", run, *settings, "--nproc", 2
+    )
+    assert done.returncode == 0, done.stderr
+    assert "[model.dot]\ntemperature = 2.0" in (run / "job.toml").read_text()
+    assert "needs the script that registers it" in command("dinrec", "evaluate", run).stderr

@@ -15,16 +15,15 @@ from safetensors.numpy import load_file
 from dinrec.inputs.errors import UserError
 from dinrec.serving import Scorer
 from dinrec.serving.manifest import FORMAT
-from dinrec.trainer import export, exporting, load_job, predict, train
-from dinrec.trainer.checkpoint import reading, writing
+from dinrec.trainer import export, load_job, predict, train
+from dinrec.trainer.run import export as exporting
+from dinrec.trainer.run.checkpoint import reading, writing
 from jobs import changed, clicks, command, contents, last_checkpoint, log_job, rows, write_job
 from ranks import on_ranks
 
 MODELS = {
     "base": {"name": "base"},
-    "din": {},
     "din-outer-prelu": {"attention": "outer", "activation": "prelu", "softmax": True},
-    "dpn": {"name": "dpn"},
     "dpn-ablated": {"name": "dpn", "paper": True, "dpn.retrieval": False, "dpn.pattern_attention": False},
 }
 
@@ -41,8 +40,9 @@ def exported(job_file, tmp_path_factory):
     return make
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["din-outer-prelu", "dpn-ablated"])
 def test_the_export_matches_the_trainer(exported, name):
+    """For settings that test_parts.py leaves at their defaults."""
     run, model = exported(name)
     table = rows(400, seed=8, items=70)  # with unseen ids and empty histories
     request = changed(table.take([3] * 300), item=np.arange(300) % 70)
@@ -58,7 +58,7 @@ def test_the_export_matches_the_trainer(exported, name):
 
 
 def test_ranking_one_history_equals_scoring_rows(exported):
-    scorer, (row,) = Scorer(exported("dpn")[1]), rows(1, seed=3).to_pylist()
+    scorer, (row,) = Scorer(exported("dpn-ablated")[1]), rows(1, seed=3).to_pylist()
     candidates = [{"item": item, "category": "c1", "tags": [1, "2", 2**70]} for item in (1, "1", 2, "never seen", None)]
     history = {name: row[name] for name in ("clicked", "clicked_category", "bought")}
     context = {name: row[name] for name in ("price", "city", "words")}
@@ -66,6 +66,10 @@ def test_ranking_one_history_equals_scoring_rows(exported):
         pa.Table.from_pylist([row] * 5), item=["1", "1", "2", "x", None], category=["c1"] * 5, tags=[[1, 2, -5]] * 5
     )
     np.testing.assert_allclose(scorer.rank(history, candidates, context), scorer.score(table.to_pandas()), atol=1e-6)
+    # A candidate's own value goes before the context's.
+    mixed = [candidates[0] | {"price": 9.0, "words": [4]}, *candidates[1:]]
+    table = changed(table, price=[9.0] + [row["price"]] * 4, words=[[4]] + [row["words"]] * 4)
+    np.testing.assert_allclose(scorer.rank(history, mixed, context), scorer.score(table), atol=1e-6)
     with pytest.raises(UserError, match=r"candidates.0.price: this is required"):
         scorer.rank(history, candidates)
 
@@ -95,7 +99,7 @@ def test_tables_are_safetensors_of_the_best_checkpoint_read_in_pieces(
     assert train(load_job(job_file, {"train.validate_every": 5}), tmp_path / "run")["train"]["best_step"] == 5
     sizes, read = [], reading.Checkpoint.rows
     monkeypatch.setattr(reading.Checkpoint, "rows", lambda *given: sizes.append(len(part := read(*given))) or part)
-    monkeypatch.setattr(exporting, "_write_tower", lambda *_: None)
+    monkeypatch.setattr(exporting, "write_onnx", lambda *_: None)
     export(tmp_path / "run", tmp_path / "model", precision)
     tensors = load_file(tmp_path / "model/tables/0.safetensors")
     assert tensors["weight"].dtype == precision
@@ -104,7 +108,7 @@ def test_tables_are_safetensors_of_the_best_checkpoint_read_in_pieces(
 
 
 def test_int8_tables_score_nearly_the_same(exported, tmp_path):
-    run, model = exported("din")
+    run, model = exported("base")
     export(run, tmp_path / "int8", "int8")
     np.testing.assert_allclose(Scorer(tmp_path / "int8").score(rows(50)), Scorer(model).score(rows(50)), atol=3e-3)
 
@@ -130,7 +134,7 @@ def test_a_newer_or_damaged_export_is_refused(exported, tmp_path, part, kept):
 
 
 def test_predict_streams_a_file_and_carries_keys_along(exported, tmp_path):
-    run, model = exported("din")
+    run, model = exported("base")
     table = rows(50).append_column("key", pa.array([f"{i:03}" for i in range(50)]))
     pq.write_table(table, tmp_path / "rows.parquet", row_group_size=7)
     command("dinrec", "predict", model, "rows.parquet", "--out", "a.parquet", "--keep", "key", cwd=tmp_path, check=True)

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from dinrec.inputs.config import DataConfig, Source
+from dinrec.inputs.config import DataConfig, SourceConfig
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.reading import columns, delimited, separators
 from dinrec.inputs.reading.files import find
@@ -30,7 +30,7 @@ def text_of(rows, separator=","):
 
 
 def rows_in(path, **options):
-    chunks = read(find([str(path)]), NAMES, Source(**options))
+    chunks = read(find([str(path)]), NAMES, SourceConfig(**options))
     return [list(row.values()) for chunk in chunks for row in chunk.rows.to_pylist()]
 
 

@@ -11,21 +11,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dinrec.inputs import store, tally, vocabulary
-from dinrec.inputs.config import Source
+from dinrec.inputs.config import SourceConfig
 from dinrec.inputs.errors import UserError
+from dinrec.inputs.fields import tally, vocabulary
 from dinrec.inputs.loader import Loader, Share
-from dinrec.inputs.parsing import parse_files
 from dinrec.inputs.prepare import prepare
 from dinrec.inputs.reading import chunk, columns, files
-from dinrec.inputs.samples import Lists, Samples, offsets_of
+from dinrec.inputs.sources.rows.parsing import parse_files
+from dinrec.inputs.storage import store
 from dinrec.trainer import load_job
 from jobs import changed, command, rows, write_job
 
 
 def keys(values, kind=None, **options):
     return (
-        columns.ids(chunk.Chunk(pa.record_batch({"id": pa.array(values, kind)}), "file", Source(**options)), "id")
+        columns.ids(chunk.Chunk(pa.record_batch({"id": pa.array(values, kind)}), "file", SourceConfig(**options)), "id")
         .each()
         .tolist()
     )
@@ -141,7 +141,7 @@ def test_each_row_is_used_once_an_epoch_whatever_the_ranks(tmp_path, monkeypatch
     loaders = [Loader(data, batch_size, 3, share) for share in (Share(), *(Share(r, ranks) for r in range(ranks)))]
     epochs = [[], []]
     for step in range(2 * loaders[0].steps_per_epoch):
-        whole, *shares = (loader.batch(step)[0] for loader in loaders)
+        whole, *shares = (loader.batch(step).samples for loader in loaders)
         for part in (
             lambda s: s.group,
             lambda s: s.weight,
@@ -162,7 +162,7 @@ def test_a_sorted_file_is_shuffled_well(tmp_path, monkeypatch):
         rows(100).take(np.arange(count) % 100), label=np.arange(count) >= count / 2, user=np.arange(count) // 40
     )
     loader = Loader(prepared(tmp_path, train=table), 500, 0, Share())
-    batches = [loader.batch(step)[0] for step in range(loader.steps_per_epoch)]
+    batches = [loader.batch(step).samples for step in range(loader.steps_per_epoch)]
     assert np.std([batch.label.mean() for batch in batches]) < 1.4 * 0.5 / 500**0.5
     assert np.mean([len(set(batch.group)) for batch in batches]) > 0.9 * 500 * (1 - np.exp(-1))
 
@@ -195,35 +195,6 @@ def test_the_cache_is_reused_until_the_data_changes(tmp_path):
     pq.write_table(rows(7), tmp_path / "train.parquet")
     assert len(prepare(job).splits["train"]) == 7
     assert not first.exists()
-
-
-def test_pretraining_windows_hide_a_run_of_events_in_noise(tmp_path):
-    clicked = [[100 * row + i for i in range(row % 9)] for row in range(200)]
-    table = changed(rows(200), clicked=clicked, clicked_category=clicked)
-    data = prepared(tmp_path, {"data.accept": ["foreign_ids:clicked", "foreign_ids:clicked_category"]}, train=table)
-    events = [event for history in clicked for event in history]
-    raw = dict(zip(data.encoding.vocabularies["item"].rows(np.array(keys(events), np.uint64)), events, strict=True))
-    windows = Loader(data, 200, 0, Share()).windows(0, "clicks", 5, 3)
-    ids = np.array([raw[row] for row in windows.events.values["item"]]).reshape(-1, 5)
-    assert windows.total == len(ids) == sum(len(history) >= 3 for history in clicked)
-    assert (np.diff(ids[windows.wanted].reshape(-1, 3)) == 1).all()
-    assert windows.wanted[:, -1].all()
-    assert windows.wanted[:, :-1].mean(0) == pytest.approx(0.5, abs=0.15)
-
-
-@given(st.lists(st.tuples(*[st.lists(st.integers(0, 1), max_size=2)] * 2), max_size=12))
-def test_equal_neighbours_share_one_history(pairs):
-    histories = {
-        side: Lists(
-            offsets_of([len(pair[side]) for pair in pairs]), {"item": np.array([i for p in pairs for i in p[side]])}
-        )
-        for side in (0, 1)
-    }
-    shared = Samples({}, {}, histories, *[np.zeros(len(pairs))] * 4).sharing_histories()
-    assert len(shared.histories[0].lengths) == sum(pairs[i - 1 : i] != [pair] for i, pair in enumerate(pairs))
-    for side, history in shared.take(np.arange(len(pairs))).histories.items():
-        assert np.array_equal(history.offsets, histories[side].offsets)
-        assert np.array_equal(history.values["item"], histories[side].values["item"])
 
 
 def at_row_41(value, usual):

@@ -2,8 +2,8 @@ import pytest
 
 from dinrec.inputs.errors import UserError
 from dinrec.trainer import load_job
-from dinrec.trainer.job import parse_overrides
-from dinrec.trainer.stack import mismatch
+from dinrec.trainer.distributed.versions import mismatch
+from dinrec.trainer.job.loading import parse_overrides
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,12 @@ from dinrec.trainer.stack import mismatch
         ("train.epochs=three", "train.epochs: input should be a valid integer, found 'three'"),
         ("train.epochs=0", "train.epochs: input should be greater"),
         ("embeddings.lr=nan", "embeddings.lr: input should be a finite number"),
-        ("model.name=dien", "model.name: 'dien' is not among 'base', 'din', 'dpn'"),
+        ("model.name=dien", "model.name: 'dien' is not among .*'base', 'din', .*'dpn'"),
+        ("model.head=din", "model.head: 'din' is not among 'cross', 'mlp'"),
+        ("model.corss.layers=2", "model.corss: unknown key; did you mean cross"),
+        ("model.cross.layers=0", "model.cross.layers: input should be greater"),
+        ("model.patterns=3", "did you mean model.dpn.patterns"),
+        ("model.din.window=3", "model.din.window: unknown key"),
         ("model.dim=18", "model.dim: must be a multiple of 4, as FBGEMM requires; use 16 or 20"),
         ("model.dpn.keep=6", "keep = 6 can't exceed window = 5"),
         ("model.dpn.history=views", "model.dpn.history: 'views' is not among"),

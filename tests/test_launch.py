@@ -15,10 +15,14 @@ import yaml
 from dinrec.launch.component import train as train_component
 from dinrec.launch.local import spawn  # noqa: F401
 from dinrec.trainer import load_job, train
-from dinrec.trainer.job import parse_overrides
+from dinrec.trainer.job.loading import parse_overrides
 from jobs import changed, command, contents, free_port, rows, write_job
 
-SLOW_TO_IMPORT = "import sys, dinrec.launch.cli, dinrec.trainer.run; assert 'torch' not in sys.modules"
+WITHOUT_TORCH = """
+import sys, dinrec.launch.cli, dinrec.trainer.run.folder
+dinrec.trainer.load_job(sys.argv[1], {"model.name": "dpn", "model.dpn.patterns": 3})
+assert "torch" not in sys.modules
+"""
 
 
 def succeed(*words, **options):
@@ -135,6 +139,14 @@ def test_the_kubernetes_dry_run_is_a_valid_manifest(tmp_path):
         assert "/runs" in [mount["mountPath"] for mount in container["volumeMounts"]]
 
 
+@pytest.fixture(scope="module")
+def begun(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("begun")
+    train(load_job(write_job(folder), {"train.max_steps": 1}), folder / "run")
+    pq.write_table(changed(rows(2), label=[0, 3]), folder / "bad.parquet")
+    return folder
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -147,13 +159,11 @@ def test_the_kubernetes_dry_run_is_a_valid_manifest(tmp_path):
         ("evaluate run --data bad.parquet --nproc 2", "bad.parquet: column 'label', row 2"),
     ],
 )
-def test_a_mistake_exits_2_with_one_message_and_leaves_the_run_alone(tmp_path, words, message):
-    train(load_job(write_job(tmp_path), {"train.max_steps": 1}), tmp_path / "run")
-    pq.write_table(changed(rows(2), label=[0, 3]), tmp_path / "bad.parquet")
-    before = contents(tmp_path)
-    done = command("dinrec", *words.split(), cwd=tmp_path)
+def test_a_mistake_exits_2_with_one_message_and_leaves_the_run_alone(begun, words, message):
+    before = contents(begun)
+    done = command("dinrec", *words.split(), cwd=begun)
     assert (done.returncode, done.stderr.count(message), "Traceback" in done.stderr) == (2, 1, False)
-    assert contents(tmp_path) == before
+    assert contents(begun) == before
 
 
 def fail_on_one_rank():
@@ -172,8 +182,8 @@ def test_an_error_on_one_rank_ends_all_and_is_shown_once():
     )
 
 
-def test_reading_a_job_needs_no_torch():
-    assert command(sys.executable, "-c", SLOW_TO_IMPORT).returncode == 0
+def test_reading_a_job_needs_no_torch(job_file):
+    succeed(sys.executable, "-c", WITHOUT_TORCH, job_file)
 
 
 def test_doctor():

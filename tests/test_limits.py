@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from dinrec.inputs import limits
 from dinrec.inputs.errors import UserError
-from dinrec.inputs.events.sorting import SortedLog
 from dinrec.inputs.reading.files import find
+from dinrec.inputs.sources.events.sorting import SortedLog
+from dinrec.inputs.system import limits
 from dinrec.trainer import load_job, train
 from jobs import clicks, last_checkpoint, log_job
 from ranks import on_ranks

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import log_loss, roc_auc_score
 
-from dinrec.trainer.metrics import measure, relative_improvement
+from dinrec.trainer.evaluation.metrics import measure, relative_improvement
 
 
 @given(st.integers(0, 10_000), st.integers(20, 200))

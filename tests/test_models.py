@@ -1,18 +1,21 @@
+import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import reference
-from dinrec.models import DIN, DPN, Base, Dice, History, Inputs, ModelConfig, Refiner, Segments, Widths
-from dinrec.models.ops.attention import top
+from dinrec.models import Dice, Segments
+from dinrec.models.ops.dispatch import BODY
+from dinrec.models.ops.grid import Grid
+from dinrec.models.probe import check_layouts
+from towers import OWNER, assert_same_step, build, gradients, random_inputs, unshared, with_filler
 
-WIDTHS = Widths(5, {"clicks": 8, "purchases": 4}, refiner=16)
-LENGTHS = {"clicks": [0, 1, 2, 4, 7, 40, 5], "purchases": [2, 0, 0, 3, 1, 9, 0]}
 VARIANTS = {
     "base": {"name": "base"},
+    "cross": {"name": "sum", "head": "cross"},
+    "cross-low-rank": {"head": "cross", "cross": {"layers": 3, "rank": 2}},
     "din": {},
     "din-outer": {"attention": "outer"},
     "din-softmax": {"softmax": True},
@@ -28,93 +31,32 @@ VARIANTS = {
     "dpn-no-refinement": {"name": "dpn", "dpn": {"refinement": False}},
     "dpn-no-pattern-attention": {"name": "dpn", "dpn": {"pattern_attention": False}},
 }
-every_model = pytest.mark.parametrize("variant", VARIANTS)
-
-
-def build(variant):
-    torch.manual_seed(0)
-    config = ModelConfig(**{"dim": 4, "attention_layers": [6, 5], "head_layers": [9, 4]} | VARIANTS[variant])
-    tower = {"base": Base, "din": DIN, "dpn": DPN}[config.name](config, WIDTHS).double()
-    for parameter in tower.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    return config, tower
-
-
-def random_inputs(lengths=LENGTHS):
-    def vectors(*shape):
-        return torch.randn(*shape, dtype=torch.float64, requires_grad=True)
-
-    count = len(lengths["clicks"])
-    histories = {
-        name: History(
-            vectors(sum(lengths[name]), width),
-            torch.tensor([0, *lengths[name]]).cumsum(0),
-            vectors(count, width),
-            vectors(sum(lengths[name]), 16),
-        )
-        for name, width in WIDTHS.histories.items()
-    }
-    return Inputs(vectors(count, 5), histories, torch.ones(count, dtype=torch.bool))
 
 
 def expected_logits(config, tower, inputs):
-    histories = [
-        (h.events.split(sizes := h.offsets.diff().tolist()), h.candidate, h.refiner_events.split(sizes))
-        for h in inputs.histories.values()
-    ]
+    histories = []
+    for events, candidate, layout, own_events in inputs.histories:
+        sizes = layout.offsets.diff().tolist()
+        histories.append((events.split(sizes), candidate, None if own_events is None else own_events.split(sizes)))
     return reference.tower(tower.state_dict(keep_vars=True), config, inputs.features, histories, tower.training)
 
 
-def gradients(logits, tower, inputs):
-    leaves = [inputs.features, *(t for h in inputs.histories.values() for t in (h.events, h.candidate))]
-    loss = F.binary_cross_entropy_with_logits(logits, (torch.arange(len(logits)) % 2).double())
-    return torch.autograd.grad(loss, [*leaves, *tower.parameters()], materialize_grads=True)
-
-
-@every_model
+@pytest.mark.parametrize("variant", VARIANTS)
 def test_outputs_and_gradients_match_the_reference(variant):
-    config, tower = build(variant)
-    inputs = random_inputs()
+    config, tower = build(VARIANTS[variant])
+    inputs = random_inputs(tower)
     for training in (True, False):
         tower.train(training)
-        actual, expected = tower(inputs), expected_logits(config, tower, inputs)
+        actual, expected = tower(inputs).logits, expected_logits(config, tower, inputs)
         assert_close(actual, expected)
         assert_close(gradients(actual, tower, inputs), gradients(expected, tower, inputs))
 
 
-@every_model
-def test_filler_changes_no_score_gradient_or_statistic(variant):
-    (_, plain), (_, padded) = build(variant), build(variant)
-    inputs = random_inputs()
-
-    def junk(tensor, rows):
-        return torch.cat([tensor, 50 * torch.randn(rows, tensor.shape[1])])
-
-    # Two filler samples, of which one has events, and then positions that belong to no sample.
-    histories = {
-        name: History(
-            junk(h.events, 9),
-            torch.cat([h.offsets, h.offsets[-1:] + torch.tensor([3, 3])]),
-            junk(h.candidate, 2),
-            junk(h.refiner_events, 9),
-        )
-        for name, h in inputs.histories.items()
-    }
-    expected = plain(inputs)
-    actual = padded(Inputs(junk(inputs.features, 2), histories, F.pad(inputs.real, (0, 2))))[:-2]
-    assert_close(actual, expected)
-    assert_close(gradients(actual, padded, inputs), gradients(expected, plain, inputs))
-    assert_close(padded.state_dict(), plain.state_dict())
-
-
-@every_model
-@pytest.mark.parametrize("lengths", [[0, 0, 0], [0], [1], [1, 0, 3], []])
-def test_short_and_empty_batches_stay_finite(variant, lengths):
-    _, tower = build(variant)
-    logits = tower(random_inputs({"clicks": lengths, "purchases": lengths}))
-    logits.sum().backward()
-    results = [logits, *tower.state_dict().values(), *(p.grad for p in tower.parameters() if p.grad is not None)]
-    assert all(tensor.isfinite().all() for tensor in results)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_variant_shares_histories_ignores_filler_and_fits_an_exports_layout(variant):
+    assert_same_step(VARIANTS[variant], OWNER, lambda inputs: with_filler(unshared(inputs)))
+    assert_same_step(VARIANTS[variant], OWNER, with_filler)
+    check_layouts(build(VARIANTS[variant])[1].float())
 
 
 def test_dice_statistics_move_in_training_only_and_survive_a_reload():
@@ -147,12 +89,26 @@ def test_retrieval_takes_the_highest_and_of_ties_the_later(lists, count):
         ([start + i for i in reference.highest(own, count)] + [-1] * count)[:count]
         for start, own in zip(offsets.tolist(), lists, strict=False)
     ]
-    assert top(scores, Segments.of(offsets, len(scores)), count).tolist() == expected
+    assert Segments.of(offsets, len(scores), BODY).top(scores, count).tolist() == expected
+    padded = torch.tensor([[9] * (7 - len(own)) + own for own in lists], dtype=torch.float32)
+    found = Grid(padded < 9, len(lists)).top(padded.flatten(), count)
+    shifts = 7 * torch.arange(1, len(lists) + 1) - offsets[1:]
+    assert torch.where(found < 0, -1, found - shifts.unsqueeze(1)).tolist() == expected
 
 
 def test_the_refiners_loss_is_a_softmax_over_the_window():
-    refiner, events = Refiner(8, 5).double(), torch.randn(2, 5, 8, dtype=torch.float64)
+    task, events = build(VARIANTS["dpn"])[1].pretrainings()[0], torch.randn(2, 5, 16, dtype=torch.float64)
     wanted = torch.tensor([[1, 0, 1, 0, 1], [0, 0, 1, 1, 1]], dtype=torch.bool)
-    p = {f"refiner.{name}": parameter for name, parameter in refiner.named_parameters()}
+    p = {f"{reference.REFINER}.{name}": parameter for name, parameter in task.module.named_parameters()}
     expected = [-reference.refiner_logits(p, events[i]).softmax(0)[wanted[i]].log().sum() for i in range(2)]
-    assert_close(refiner.loss(events, wanted), torch.stack(expected))
+    assert_close(task.loss(events, wanted), torch.stack(expected))
+
+
+def test_pretraining_windows_hide_a_run_of_events_in_noise():
+    task, lengths = build(VARIANTS["dpn"])[1].pretrainings()[0], np.arange(200) % 9
+    positions, wanted = task.draw(100 * np.arange(200), lengths, np.random.default_rng(0))
+    assert len(positions) == (lengths >= 3).sum()
+    assert (positions % 100 < lengths[positions // 100]).all()
+    assert (np.diff(positions[wanted].reshape(-1, 3)) == 1).all()
+    assert wanted[:, -1].all()
+    assert wanted[:, :-1].mean(0) == pytest.approx(0.5, abs=0.15)

@@ -17,9 +17,9 @@ from torch.testing import assert_close
 
 from dinrec.inputs.errors import UserError
 from dinrec.trainer import evaluate, load_job, train
-from dinrec.trainer.checkpoint import reading, writing
-from dinrec.trainer.process import run_rank
-from dinrec.trainer.stages import Clicks
+from dinrec.trainer.distributed.process import run_rank
+from dinrec.trainer.run.checkpoint import reading, writing
+from dinrec.trainer.training.stages import Clicks
 from jobs import last_checkpoint, rows, write_job
 from ranks import START, on_ranks
 

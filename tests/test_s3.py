@@ -13,7 +13,8 @@ from werkzeug.serving import make_server
 
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.prepare import prepare
-from dinrec.trainer import evaluate, load_job, storage, train
+from dinrec.trainer import evaluate, load_job, train
+from dinrec.trainer.run import storage
 from ranks import on_ranks
 
 

@@ -1,7 +1,6 @@
 """What happens when a fast way fails: all ranks leave it together, the run says so, and a strict job ends."""
 
 import logging
-from functools import partial
 
 import pytest
 import torch
@@ -9,9 +8,12 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 from dinrec.inputs.errors import UserError
-from dinrec.models import DIN, Dice, share_statistics
-from dinrec.models.ops.dispatch import random_leaves, using
-from dinrec.trainer import compiling, load_job, shortcuts, speed, step, train
+from dinrec.models import Dice, share_statistics
+from dinrec.models.heads.mlp import MLPHead
+from dinrec.models.ops.dispatch import KernelChoice
+from dinrec.models.ops.trials import random_leaves
+from dinrec.trainer import load_job, train
+from dinrec.trainer.training import speed
 from jobs import last_checkpoint
 from ranks import GPU, on_nodes, on_ranks
 
@@ -19,15 +21,19 @@ SHORT = {"train.max_steps": 2, "train.batch_size": 8, "data.valid": None, "data.
 CLOSE = {"atol": 2e-4, "rtol": 1e-3}
 
 
+def plan_on_a_cpu(**changes):
+    """In a rank's own process: try these shortcuts, as a GPU would."""
+    plan_step = speed.plan_step
+    speed.plan_step = lambda *given: plan_step(*given)._replace(**changes)
+
+
 def break_a_kernel():
     def fails(*arguments):
         raise OSError("stale file handle")
 
     if dist.get_rank() == 1:
-        with using("gpu"):
-            pytest.MonkeyPatch().setattr("dinrec.models.ops.gpu.add_affine", fails)
-    shortcuts.KERNELS["cpu"] = "checked"
-    speed.why_not_kernels = lambda job, device, events: None
+        pytest.MonkeyPatch().setattr("dinrec.models.ops.gpu.add_affine", fails)
+    plan_on_a_cpu(kernels="checked", why_not_kernels=None)
 
 
 def break_the_compiler():
@@ -36,19 +42,18 @@ def break_the_compiler():
             raise OSError("stale file handle")
         return graph.forward
 
-    speed.why_not_compiled = lambda job, device, events: None
-    step.Compiled = partial(compiling.Compiled, backend=backend)
+    plan_on_a_cpu(why_not_compiled=None, buffered=True, backend=backend)
 
 
 def wait_for_the_host():
-    """A tower may be right and still be impossible to trace whole or to capture."""
-    forward = DIN.forward
-    DIN.forward = lambda self, inputs: forward(self, inputs) * (1 if inputs.real.any() else 0)
+    """A part may be right and still be impossible to trace whole or to capture."""
+    forward = MLPHead.forward
+    MLPHead.forward = lambda self, x, real: forward(self, x, real) * (1 if real.any() else 0)
 
 
 def break_tracing():
     wait_for_the_host()
-    speed.why_not_compiled = lambda job, device, events: None
+    plan_on_a_cpu(why_not_compiled=None, buffered=True)
 
 
 def train_broken(breaking, job_file, folder):
@@ -100,8 +105,8 @@ def dice_gradients(kinds):
     dice, layer = Dice(6), torch.nn.Linear(6, 3)
     share_statistics(dice, dist.group.WORLD)
     (s,) = random_leaves(torch.device("cpu"), (20, 6))
-    with using(kinds[rank]):
-        dice.then(layer, s[rank::ranks], torch.ones(20 // ranks, dtype=torch.bool)).square().sum().backward()
+    dice.kernels = KernelChoice(kinds[rank])
+    dice.then(layer, s[rank::ranks], torch.ones(20 // ranks, dtype=torch.bool)).square().sum().backward()
     return s.grad
 
 

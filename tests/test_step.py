@@ -11,10 +11,10 @@ import reference
 from dinrec.inputs.loader import Loader, Share
 from dinrec.inputs.prepare import prepare
 from dinrec.trainer import load_job
-from dinrec.trainer.model import Model
-from dinrec.trainer.ranks import joined
-from dinrec.trainer.stages import Clicks
-from dinrec.trainer.step import Stepper
+from dinrec.trainer.distributed.ranks import joined
+from dinrec.trainer.model.sharded import Model
+from dinrec.trainer.training.stages import Clicks
+from dinrec.trainer.training.step import Stepper
 from jobs import rows, write_job
 from ranks import on_ranks
 
@@ -39,7 +39,7 @@ def whole(state):
 def take_steps(job):
     def snapshot():
         state = {name: tensor.cpu().clone() for name, tensor in model.tower.state_dict().items()}
-        for kind, tables in model.all_tables.items():
+        for kind, tables in model.tables.items():
             names = job.named("id", "bag") if kind == "tables" else job.fields("clicks")
             state |= {(kind, name): whole(tables.weights())[f"table{i}"] for i, name in enumerate(names)}
         return state
@@ -47,13 +47,13 @@ def take_steps(job):
     with joined() as ranks:
         data = prepare(job)
         model = Model(job, data.encoding, ranks.device)
-        for number, tables in enumerate(model.all_tables.values()):
-            tables.initialise([0, number])
+        model.initialise_tables()
+        model.start_at_odds(data.splits["train"])
         stepper = Stepper(Clicks(model, Loader(data, job.train.batch_size, 0, ranks.share)))
         before = snapshot()
         losses = [float(loss) for loss in stepper.run(0, STEPS)]
         stepper.close()
-        return before, snapshot(), losses, whole(model.tables.optimizer_state())
+        return before, snapshot(), losses, whole(model.main_tables.optimizer_state())
 
 
 def reference_loss(p, job, samples):
@@ -67,7 +67,7 @@ def reference_loss(p, job, samples):
         (
             lists("tables", jagged),
             torch.cat([single[field] for field in job.fields(name)], 1),
-            lists("refiner_tables", jagged) if job.model.refines and name == "clicks" else None,
+            lists("refiner_tables", jagged) if job.model.name == "dpn" and name == "clicks" else None,
         )
         for name, jagged in samples.histories.items()
     ]

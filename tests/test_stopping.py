@@ -11,11 +11,12 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-from dinrec.trainer import evaluate, load_job, loop, train
-from dinrec.trainer.checkpoint.reading import Checkpoint
-from dinrec.trainer.process import Stopped
-from dinrec.trainer.scoring import Scorer
-from dinrec.trainer.step import Stepper
+from dinrec.trainer import evaluate, load_job, train
+from dinrec.trainer.distributed.process import Stopped
+from dinrec.trainer.evaluation.evaluator import Evaluator
+from dinrec.trainer.run.checkpoint.reading import Checkpoint
+from dinrec.trainer.training import loop
+from dinrec.trainer.training.step import Stepper
 from jobs import changed, last_checkpoint, rows, write_job
 from ranks import on_ranks
 
@@ -90,7 +91,7 @@ def test_a_signal_does_not_wait_for_a_validation_and_the_next_start_makes_it_up(
     job, run = load_job(job_file), tmp_path / "run"
     with (
         after_each_step(lambda step: step == at and os.kill(os.getpid(), signal.SIGTERM)),
-        patch.object(Scorer, "_load", autospec=True, side_effect=Scorer._load) as scored,
+        patch.object(Evaluator, "_load", autospec=True, side_effect=Evaluator._load) as scored,
         pytest.raises(Stopped, match=f"saved at train step {at}"),
     ):
         train(job, run)
@@ -129,7 +130,11 @@ def load_slowly_on_one_rank(job, run):
 
         return checked
 
-    Checkpoint.load, Stepper.run, Scorer.measure = slowly, all_have_loaded(Stepper.run), all_have_loaded(Scorer.measure)
+    Checkpoint.load, Stepper.run, Evaluator.measure = (
+        slowly,
+        all_have_loaded(Stepper.run),
+        all_have_loaded(Evaluator.measure),
+    )
     train(job, run)
     evaluate(run)
     return loads

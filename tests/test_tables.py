@@ -8,16 +8,16 @@ from torch.testing import assert_close
 
 from dinrec.embeddings.capacity import USABLE, Cluster
 from dinrec.inputs.errors import UserError
-from dinrec.inputs.keys import keys_of
+from dinrec.inputs.fields.keys import keys_of
 from dinrec.inputs.loader import Loader
 from dinrec.launch.plan import show_plan
 from dinrec.trainer import evaluate, load_job, train
-from dinrec.trainer.model import Model
-from dinrec.trainer.ranks import joined
-from dinrec.trainer.run import Run, prepare_job
-from dinrec.trainer.stages import Clicks
-from dinrec.trainer.step import Stepper
-from dinrec.trainer.traffic import traffic
+from dinrec.trainer.distributed.ranks import joined
+from dinrec.trainer.model.sharded import Model
+from dinrec.trainer.model.traffic import traffic
+from dinrec.trainer.run.folder import Run, prepare_job
+from dinrec.trainer.training.stages import Clicks
+from dinrec.trainer.training.step import Stepper
 from jobs import changed, last_checkpoint, rows, write_job
 from ranks import on_ranks
 
@@ -41,7 +41,7 @@ def test_a_warm_start_keeps_known_ids_and_adds_new_ones(tmp_path, sharding, opti
     assert np.array_equal(new.counts[new.rows(absent)], old.counts[old.rows(absent)])
     for name in ("tables.table0", "refiner_tables.table0", "optimizers.train.tables.table0.momentum1"):
         assert torch.equal(after[name][new.rows(absent)], before[name][old.rows(absent)])
-    assert_close(*(state["optimizers.train.trained.head.first.weight"] for state in (after, before)))
+    assert_close(*(state["optimizers.train.trained.head.mlp.first.weight"] for state in (after, before)))
     with pytest.raises(UserError, match=r"has another model: model.dim was 12 and is now 8"):
         train(load_job(tmp_path / "tuesday/job.toml", settings | {"model.dim": 8}), tmp_path / "third")
 
@@ -108,7 +108,7 @@ def test_tables_that_cant_fit_are_refused_before_training(job_file, tmp_path, mo
 def test_dpns_two_sets_of_tables_must_fit_together(job_file, alone, monkeypatch):
     job = load_job(job_file, {"model.name": "dpn"})
     encoding = prepare_job(job).encoding
-    larger = Model(job, encoding, alone.device).tables.plan.needs()[0].device
+    larger = Model(job, encoding, alone.device).main_tables.plan.needs()[0].device
     monkeypatch.setattr(Cluster, "current", lambda device: Cluster(1, 1, device.type, 1.01 * larger / USABLE, 10**9))
     with pytest.raises(UserError, match="To make them fit"):
         Model(job, encoding, alone.device)
@@ -122,7 +122,7 @@ def collectives_in_a_step(job):
         for _ in range(3):
             next(steps)
             begun.append(torch.distributed.group.WORLD._get_sequence_number_for_group())
-        plans = {kind: tables.plan for kind, tables in model.all_tables.items()}
+        plans = {kind: tables.plan for kind, tables in model.tables.items()}
         return begun[2] - begun[1], traffic(job, plans, model.tower, ranks.size).collectives
 
 

@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from dinrec.inputs.candidates import encoded
 from dinrec.inputs.errors import UserError
-from dinrec.inputs.events import carrying
-from dinrec.inputs.fitting import Earlier
-from dinrec.inputs.keys import keys_of
+from dinrec.inputs.fields.fitting import Earlier
+from dinrec.inputs.fields.keys import keys_of
 from dinrec.inputs.prepare import prepare
-from dinrec.inputs.reading.files import sources
+from dinrec.inputs.reading.files import files_of
+from dinrec.inputs.sources.choice import source_of
+from dinrec.inputs.sources.events import carrying
 from dinrec.serving.request import Requests
 from dinrec.trainer import evaluate, train
 from jobs import START, clicks, log_job
@@ -41,7 +41,7 @@ def one_user(times, name="time"):
 
 
 def samples_of(job, data, table):
-    (samples,) = encoded(sources(table), job, data.encoding, labelled=False)
+    (samples,) = source_of(job).featurizer(data.encoding).rows(files_of(table))
     return samples.unshared()
 
 

@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 from dinrec.inputs.errors import UserError
 from dinrec.trainer import evaluate, load_job, predict, train
-from dinrec.trainer.stages import Clicks
+from dinrec.trainer.training.stages import Clicks
 from jobs import changed, contents, last_checkpoint, rows, scores, write_job
 
 EXACTLY = {"atol": 1e-4, "rtol": 1e-3} if torch.cuda.is_available() else {"atol": 0, "rtol": 0}

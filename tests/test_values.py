@@ -16,14 +16,14 @@ import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dinrec.inputs.config import Schema, Source
+from dinrec.inputs.config import Schema, SourceConfig
 from dinrec.inputs.errors import UserError
-from dinrec.inputs.parsing import parse_chunk, parse_files
 from dinrec.inputs.prepare import keep_table
 from dinrec.inputs.reading import columns
 from dinrec.inputs.reading.chunk import Chunk
-from dinrec.inputs.reading.files import sources
-from dinrec.serving.request import Requests
+from dinrec.inputs.reading.files import files_of
+from dinrec.inputs.sources.choice import source_of
+from dinrec.inputs.sources.rows.parsing import parse_chunk, parse_files
 
 SCHEMA = Schema.model_validate(
     {
@@ -52,7 +52,7 @@ def meant(row):
 
 
 def understood(parsed):
-    samples, keys = parsed.samples, parsed.keys
+    samples, keys = parsed.samples.unshared(), parsed.keys
 
     def lists(group, feature):
         return [ids.tolist() for ids in np.split(keys[feature][group.values[feature]], group.offsets[1:-1])]
@@ -64,7 +64,7 @@ def understood(parsed):
 
 
 def read(data):
-    return [row for parsed in parse_files(sources(data), SCHEMA, labelled=False) for row in understood(parsed)]
+    return [row for parsed in parse_files(files_of(data), SCHEMA, labelled=False) for row in understood(parsed)]
 
 
 class Recorder:
@@ -76,7 +76,7 @@ class Recorder:
 
 
 def requested(history, candidates, context=None):
-    Requests(SCHEMA, recorder := Recorder()).encode(history, candidates, context or {})
+    source_of(SCHEMA).featurizer(recorder := Recorder()).request(history, candidates, context or {})
     return recorder.rows
 
 
@@ -176,7 +176,7 @@ def test_a_frame_may_mix_types_in_used_and_unused_columns(tmp_path):
 
 def test_requests_take_frames_and_arrays_and_refuse_text_for_a_list():
     rows = [{"item": item, "tags": [3], "price": 2.0} for item in (1, 2)]
-    expected = [meant(rows[0] | {"clicked": [5, 6]}), meant(rows[1] | {"clicked": []})]
+    expected = [meant(row | {"clicked": [5, 6]}) for row in rows]
     for history in ({"clicked": np.array([5, 6])}, {"clicked": pd.Series([5.0, 6])}, pd.DataFrame({"clicked": [5, 6]})):
         assert requested(history, pd.DataFrame(rows)) == expected
     with pytest.raises(UserError, match=r"history.clicked: expected a list, found '123'"):
@@ -184,12 +184,15 @@ def test_requests_take_frames_and_arrays_and_refuse_text_for_a_list():
     with pytest.raises(UserError, match=r"candidates.0: expected a mapping"):
         requested({"clicked": []}, [1, 2])
     with pytest.raises(UserError, match="item: expected a list, found 1"):
-        sources(rows[0])
+        files_of(rows[0])
 
 
 def chunk_of(values, written=False, **options):
     return Chunk(
-        pa.record_batch({"c": values}), "file", Source(**options), lines=np.arange(len(values)) if written else None
+        pa.record_batch({"c": values}),
+        "file",
+        SourceConfig(**options),
+        lines=np.arange(len(values)) if written else None,
     )
 
 
@@ -254,12 +257,12 @@ def test_words_in_lists_stay_whole(cells, expected):
 def test_na_is_an_event_only_where_it_is_a_candidate():
     for item, events in (("NA", [key("NA")]), ("US", [])):
         rows = pa.record_batch({"item": [item, "CA"], "tags": ["", ""], "clicked": ["NA", "US|CA"], "price": [1, 1]})
-        assert understood(parse_chunk(SCHEMA, False, Chunk(rows, "file", Source())))[0][2] == events
+        assert understood(parse_chunk(SCHEMA, False, Chunk(rows, "file", SourceConfig())))[0][2] == events
 
 
 def test_genres_that_are_one_id_in_the_candidate_are_one_in_its_history():
     rows = pa.record_batch({"item": ["a|b"], "tags": [""], "clicked": ["a|b^c|d"], "price": [1]})
-    parsed = parse_chunk(SCHEMA, False, Chunk(rows, "file", Source(list_separator="^")))
+    parsed = parse_chunk(SCHEMA, False, Chunk(rows, "file", SourceConfig(list_separator="^")))
     assert understood(parsed)[0][2] == [key("a|b"), key("c|d")]
 
 

@@ -18,17 +18,18 @@ import requests
 import uvicorn
 from rich.console import Console
 
-from dinrec.inputs import checksums
-from dinrec.inputs.checksums import files_in
-from dinrec.inputs.drafts import scratch_in
 from dinrec.inputs.errors import UserError
-from dinrec.inputs.fitting import Earlier
+from dinrec.inputs.fields.fitting import Earlier
 from dinrec.inputs.prepare import prepare
+from dinrec.inputs.storage import checksums
+from dinrec.inputs.storage.checksums import files_in
+from dinrec.inputs.storage.drafts import scratch_in
 from dinrec.inputs.summary import summarise
 from dinrec.serving import Scorer, server
-from dinrec.trainer import export, exporting, load_job, train
-from dinrec.trainer.loop import Training
-from dinrec.trainer.run import FORMAT, Run
+from dinrec.trainer import export, load_job, train
+from dinrec.trainer.run import export as exporting
+from dinrec.trainer.run.folder import FORMAT, Run
+from dinrec.trainer.training.loop import Training
 from jobs import START, changed, clicks, command, contents, log_job, rows
 
 COUNTING = pa.proxy_memory_pool(pa.default_memory_pool())  # it must outlive its buffers
@@ -45,7 +46,7 @@ def unpack(folder, number=FORMAT):
 def same_tower(monkeypatch, tmp_path):
     """Tracing a tower takes seconds, so the stored one of the same run stands in."""
     monkeypatch.setattr(
-        exporting, "_write_tower", lambda *given: shutil.copy(tmp_path / "log/model/tower.onnx", given[-1])
+        exporting, "write_onnx", lambda *given: shutil.copy(tmp_path / "log/model/tower.onnx", given[-1])
     )
 
 
@@ -210,7 +211,7 @@ def test_a_run_that_was_cut_short_is_exported_only_if_asked(tmp_path, same_tower
 
 def test_a_killed_writers_draft_goes_with_the_next_export_and_a_live_ones_stays(tmp_path, same_tower):
     folder, out = unpack(tmp_path)[1], tmp_path / "out"
-    script = "import os, pathlib, sys; from dinrec.inputs.drafts import scratch_in\n"
+    script = "import os, pathlib, sys; from dinrec.inputs.storage.drafts import scratch_in\n"
     script += "with scratch_in(pathlib.Path(sys.argv[1])): os.kill(os.getpid(), 9)"
     with scratch_in(out) as live:
         command(sys.executable, "-c", script, out)

@@ -1,7 +1,7 @@
-from .explaining import explain as explain
-from .exporting import export as export
-from .finished import evaluate as evaluate
-from .finished import predict as predict
-from .job import Job as Job
-from .job import load_job as load_job
-from .loop import train as train
+from .evaluation.evaluate import evaluate as evaluate
+from .evaluation.evaluate import predict as predict
+from .evaluation.explain import explain as explain
+from .job.config import Job as Job
+from .job.loading import load_job as load_job
+from .run.export import export as export
+from .training.loop import train as train

@@ -3,9 +3,9 @@
 from argparse import ArgumentParser
 
 from dinrec import trainer
-from dinrec.trainer.job import parse_overrides
-from dinrec.trainer.process import run_rank, show_log
-from dinrec.trainer.ranks import launcher_store
+from dinrec.trainer.distributed.process import run_rank, show_log
+from dinrec.trainer.distributed.ranks import launcher_store
+from dinrec.trainer.job.loading import parse_overrides
 
 
 def main() -> None:

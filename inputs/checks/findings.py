@@ -33,7 +33,7 @@ def refuse(findings: Iterable[Finding], schema: Schema, where: str = "in the job
             messages.setdefault(finding.name, finding.message)
     if not messages or ACCEPT_ALL in accepted:
         return
-    key = "events.accept" if schema.events else "data.accept"
+    key = f"{schema.source.SECTION}.accept"
     value = json.dumps([*accepted, *messages], ensure_ascii=False)
     raise UserError("\n".join([*messages.values(), f"If the data is right as it is, set {key} = {value} {where}."]))
 

@@ -8,11 +8,11 @@ import numpy as np
 from dinrec.inputs.checks.findings import Finding
 from dinrec.inputs.checks.values import list_hashes
 from dinrec.inputs.config import Schema
-from dinrec.inputs.encoding import Encoding
-from dinrec.inputs.keys import NULL_KEY
-from dinrec.inputs.parsing import Parsed
+from dinrec.inputs.fields.encoding import Encoding
+from dinrec.inputs.fields.keys import NULL_KEY
+from dinrec.inputs.fields.parsing import Parsed
+from dinrec.inputs.fields.vocabulary import UNSEEN, Vocabulary
 from dinrec.inputs.samples import Array, Lists, Samples
-from dinrec.inputs.vocabulary import UNSEEN, Vocabulary
 
 _CANDIDATES, _CANDIDATES_TO_COMPARE, _EVENTS, _EVENTS_PER_CHUNK = 1 << 20, 20_000, 50_000, 1000
 _LEAST_LISTS = 20

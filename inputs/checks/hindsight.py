@@ -18,7 +18,7 @@ def targets_in_histories(train: Samples, schema: Schema, rows: Array) -> Iterato
     for name, history in schema.histories.items():
         feature = finest_field(train, schema, name, rows)
         column = next(column for column, field in history.columns.items() if field == feature)
-        lists = train.histories[name].take(rows)
+        lists = train.histories[name].take(train.owner[rows])
         for place, found in _places(lists, feature, train.ids[feature][rows], label):
             if auc(found, label) >= GIVEAWAY_AUC:
                 message = (

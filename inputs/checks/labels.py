@@ -15,7 +15,7 @@ from dinrec.inputs.reading.chunk import simplified
 from dinrec.inputs.reading.files import PARQUET_MAGIC, File
 from dinrec.inputs.reading.stream import opened, read
 from dinrec.inputs.samples import Array, Samples
-from dinrec.inputs.store import Store
+from dinrec.inputs.storage.store import Store
 
 _LEAST_ROWS, _PLENTY_OF_ROWS = 20, 200
 _CHANCE = 1e-3

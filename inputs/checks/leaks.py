@@ -14,7 +14,7 @@ from dinrec.inputs.checks.values import finest_field, holds, stored_features, va
 from dinrec.inputs.config import Schema
 from dinrec.inputs.reading.chunk import simplified
 from dinrec.inputs.samples import Array, Lists, Samples
-from dinrec.inputs.split import CHUNK_ROWS
+from dinrec.inputs.storage.split import CHUNK_ROWS
 
 _ROWS_SCANNED, _ROWS_PER_LABEL, _ROWS_FOR_CONTEXT = 32 * CHUNK_ROWS, 4000, 20_000
 _LEAST_PER_LABEL = 15
@@ -68,14 +68,15 @@ def item_columns_as_context(train: Samples, schema: Schema) -> Iterator[Finding]
 
 def _telling_lengths(train: Samples, schema: Schema, rows: Array, label: Array) -> Iterator[Finding]:
     for name, history in schema.histories.items():
-        column, read = next(iter(history.columns)), partial(_lengths, train.histories[name])
+        column, read = next(iter(history.columns)), partial(_lengths, train, name)
         if evidence := _gives_away(read, read(rows), label, train):
             message = f"histories.{name}: the length of {column!r} gives the label away: {evidence}. {_REMEDY}"
             yield Finding("leak", column, message)
 
 
-def _lengths(lists: Lists, rows: Array | slice) -> Array:
-    return (lists.offsets[1:][rows] - lists.offsets[:-1][rows]).astype(np.float32)
+def _lengths(samples: Samples, history: str, rows: Array | slice) -> Array:
+    _, lengths = samples.histories[history].spans(samples.owner[rows])
+    return lengths.astype(np.float32)
 
 
 def _has_telling_id(bags: Lists, name: str, label: Array) -> Array:

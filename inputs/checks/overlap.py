@@ -6,10 +6,10 @@ from math import sqrt
 import numpy as np
 
 from dinrec.inputs.checks.findings import Finding
-from dinrec.inputs.keys import locate
-from dinrec.inputs.samples import Array, Samples
-from dinrec.inputs.split import CHUNK_ROWS
-from dinrec.inputs.store import Store
+from dinrec.inputs.fields.keys import locate
+from dinrec.inputs.samples import Array, Lists, Samples
+from dinrec.inputs.storage.split import CHUNK_ROWS
+from dinrec.inputs.storage.store import Store
 
 _PROBES = 2000
 _FILTER_BITS = 18
@@ -68,12 +68,19 @@ def _occurrences(sought: Array, train: Store) -> Array:
 def _hashes(samples: Samples) -> Array:
     """Of each row. A list goes in by its length and its first and last ids, which is far quicker than by all."""
     columns = [samples.label.view(np.uint32), *samples.ids.values(), *samples.numbers.view(np.uint32).T]
-    for lists in (*samples.bags.values(), *samples.histories.values()):
-        columns.append(lengths := lists.lengths)
-        for ids in filter(len, lists.values.values()):
-            columns += [ids.take(at, mode="clip") * (lengths > 0) for at in (lists.offsets[:-1], lists.offsets[1:] - 1)]
+    for bag in samples.bags.values():
+        columns += _outline(bag)
+    for history in samples.histories.values():
+        columns += [column[samples.owner] for column in _outline(history)]
     hashes = samples.group.copy()
     for column in columns:
         np.add(hashes, column, out=hashes, dtype=np.uint64, casting="unsafe")
         hashes *= _MULTIPLIER
     return hashes
+
+
+def _outline(lists: Lists) -> list[Array]:
+    columns = [lengths := lists.lengths]
+    for ids in filter(len, lists.values.values()):
+        columns += [ids.take(at, mode="clip") * (lengths > 0) for at in (lists.offsets[:-1], lists.offsets[1:] - 1)]
+    return columns

@@ -6,8 +6,8 @@ import numpy as np
 
 from dinrec.inputs.checks.findings import Finding
 from dinrec.inputs.config import Schema
-from dinrec.inputs.encoding import Encoding
-from dinrec.inputs.parsing import Parsed
+from dinrec.inputs.fields.encoding import Encoding
+from dinrec.inputs.fields.parsing import Parsed
 from dinrec.inputs.samples import Array, Lists
 
 _LISTS_LOOKED_AT = 500

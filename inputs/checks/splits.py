@@ -7,7 +7,7 @@ import numpy as np
 from dinrec.inputs.checks.findings import Finding
 from dinrec.inputs.config import EventsConfig
 from dinrec.inputs.samples import Samples
-from dinrec.inputs.store import Store
+from dinrec.inputs.storage.store import Store
 
 _LEAST_EVENTS = 100
 _FEW_TARGETS, _MANY_TARGETS = 10, 1000

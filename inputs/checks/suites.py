@@ -12,11 +12,11 @@ from dinrec.inputs.checks.overlap import trained_on
 from dinrec.inputs.checks.padding import padded_histories
 from dinrec.inputs.checks.splits import poor_splits
 from dinrec.inputs.config import Schema
-from dinrec.inputs.encoding import Encoding
-from dinrec.inputs.parsing import Parsed
+from dinrec.inputs.fields.encoding import Encoding
+from dinrec.inputs.fields.parsing import Parsed
 from dinrec.inputs.reading.files import File
 from dinrec.inputs.samples import Samples
-from dinrec.inputs.store import Store
+from dinrec.inputs.storage.store import Store
 
 _FOR_A_MODEL = "in the run's job.toml, and export again if you score with an export"
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from dinrec.inputs.config import Schema
-from dinrec.inputs.keys import scramble
+from dinrec.inputs.fields.keys import scramble
 from dinrec.inputs.samples import Array, Lists, Samples, offsets_of
 
 MISSING = -100.0

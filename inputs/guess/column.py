@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dinrec.inputs.errors import UserError
+from dinrec.inputs.fields.keys import NULL_KEY
 from dinrec.inputs.guess import names
-from dinrec.inputs.keys import NULL_KEY
 from dinrec.inputs.reading import columns, spelling, tables
 from dinrec.inputs.reading.chunk import Chunk
 from dinrec.inputs.reading.dates import parse_times

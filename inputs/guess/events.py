@@ -4,7 +4,6 @@ import re
 from contextlib import suppress
 
 from dinrec.inputs.errors import UserError
-from dinrec.inputs.events.columns import present_keys
 from dinrec.inputs.guess import labels, names, roles
 from dinrec.inputs.guess.column import Column
 from dinrec.inputs.guess.draft import Draft
@@ -14,6 +13,7 @@ from dinrec.inputs.guess.items import describing_columns, find_item_table
 from dinrec.inputs.guess.leaks import leak, named_like_a_reaction
 from dinrec.inputs.guess.sample import Sample, undecided, way_out
 from dinrec.inputs.reading.dates import Clock
+from dinrec.inputs.sources.events.columns import present_keys
 
 _MOST_BEHAVIOURS = 20
 _NOT_CHOSEN = r"(?i)imp|impression|expos(e|ed|ure)|show|shown|skip(ped)?|dislike|ignored?|(no|non|not|un).?click(ed)?"

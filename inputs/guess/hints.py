@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from dinrec.inputs.config import Source
+from dinrec.inputs.config import SourceConfig
 from dinrec.inputs.errors import UserError
 
 _READING_FLAGS = {
@@ -45,9 +45,9 @@ class Hints:
         return {key: getattr(self, key) for key in _READING_FLAGS if getattr(self, key) is not None}
 
     @property
-    def source(self) -> Source:
+    def source(self) -> SourceConfig:
         try:
-            return Source(columns=self.columns, **self.reading)
+            return SourceConfig(columns=self.columns, **self.reading)
         except ValidationError as error:
             first = error.errors()[0]
             problem = first["msg"].removeprefix("Value error, ")

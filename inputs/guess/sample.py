@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 
-from dinrec.inputs.config import Source
+from dinrec.inputs.config import SourceConfig
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.guess.column import Column
 from dinrec.inputs.reading.chunk import simplified
@@ -17,7 +17,7 @@ _ROWS = 20_000
 class Sample:
     """Every column begins in `rest`, and leaves it with a role or with a reason."""
 
-    def __init__(self, files: Sequence[File], options: Source) -> None:
+    def __init__(self, files: Sequence[File], options: SourceConfig) -> None:
         self.files, self.options = files, options
         header = header_of(files[0], options)
         self.has_header = header[:1] != ["column_1"] and not options.columns
@@ -61,7 +61,7 @@ class Sample:
         return self.take(column)
 
 
-def header_of(file: File, options: Source) -> list[str]:
+def header_of(file: File, options: SourceConfig) -> list[str]:
     with opened(file, options.columns or [], options) as reader:
         return reader.names
 

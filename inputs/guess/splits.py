@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from os.path import commonpath
 from pathlib import PurePosixPath
 
-from dinrec.inputs.config import Source
+from dinrec.inputs.config import SourceConfig
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.guess.names import words_of
 from dinrec.inputs.guess.sample import header_of
@@ -33,7 +33,7 @@ class Splits:
         return paths[0] if len(paths) == 1 else paths
 
 
-def find_splits(path: str, options: Source) -> Splits:
+def find_splits(path: str, options: SourceConfig) -> Splits:
     files = find([path])
     groups = _by_split([file for file in files if is_data(file.name.rstrip(")"))] or files)
     train = groups.get("train") or groups.get(None)
@@ -69,7 +69,7 @@ def _by_split(files: list[File]) -> dict[str | None, list[File]]:
     return groups
 
 
-def _check_alike(path: str, files: list[File], options: Source) -> None:
+def _check_alike(path: str, files: list[File], options: SourceConfig) -> None:
     if len(files) == 1:
         return
     spread = files[:: 1 + len(files) // _MOST_COMPARED]

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import pyarrow as pa
 
-from dinrec.inputs.config import Source
+from dinrec.inputs.config import SourceConfig
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.samples import Array
 
@@ -29,7 +29,7 @@ class Chunk:
 
     rows: pa.RecordBatch
     path: str
-    options: Source
+    options: SourceConfig
     first_row: int = 0
     lines: Array | None = None
     """For a text file, each row's line."""

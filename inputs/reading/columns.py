@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dinrec.inputs.config import MAX_LIST_LENGTH
-from dinrec.inputs.keys import keys_of
+from dinrec.inputs.fields.keys import keys_of
 from dinrec.inputs.reading import format1, lists, spelling, tables
 from dinrec.inputs.reading.chunk import Chunk
 from dinrec.inputs.reading.compound import compound_value

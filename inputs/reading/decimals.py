@@ -7,7 +7,7 @@ from threading import Lock
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dinrec.inputs.config import DataConfig, EventsConfig, Source
+from dinrec.inputs.config import DataConfig, EventsConfig, SourceConfig
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.reading.chunk import Chunk
 from dinrec.inputs.reading.files import File, InMemory, find, is_url
@@ -22,7 +22,7 @@ class DecimalMarks:
     def __init__(
         self,
         files: Sequence[File | InMemory],
-        options: Source,
+        options: SourceConfig,
         read: Callable[[File | InMemory, str], Iterable[Chunk]],
     ) -> None:
         self._files, self._options, self._read = files, options, read

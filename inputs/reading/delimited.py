@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from dinrec.inputs.config import Source
+from dinrec.inputs.config import SourceConfig
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.reading.chunk import MAX_COLUMNS, MAX_ROW_BYTES
 from dinrec.inputs.reading.layout import find_layout
@@ -22,7 +22,7 @@ _NO_QUOTING = "Set `quoting = false` if quotes are ordinary characters here"
 
 
 class DelimitedReader:
-    def __init__(self, stream: IO[bytes], head: bytes, path: str, wanted: Sequence[str], options: Source) -> None:
+    def __init__(self, stream: IO[bytes], head: bytes, path: str, wanted: Sequence[str], options: SourceConfig) -> None:
         self._stream, self._path, self._encoding = stream, path, options.encoding
         text = head.decode(options.encoding, errors="replace").removeprefix("\ufeff")
         if "\0" in text and "\0" not in (options.separator or ""):

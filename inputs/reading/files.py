@@ -93,7 +93,7 @@ def full_name(pattern: str, folder: Path = Path()) -> str:
     return str(path.parent.resolve() / path.name)  # a link keeps its name, which may tell its compression
 
 
-def sources(data: Data) -> Sequence[File | InMemory]:
+def files_of(data: Data) -> Sequence[File | InMemory]:
     """The files that `data` names. It may also be a mapping of columns, or a list of rows that are mappings."""
     if is_table(data) or isinstance(data, Mapping):
         return [InMemory(as_table(data))]

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from dinrec.inputs.config import Source
+from dinrec.inputs.config import SourceConfig
 from dinrec.inputs.reading.chunk import MAX_ROW_BYTES, simplified
 from dinrec.inputs.reading.separators import delimiter_for
 from dinrec.inputs.reading.spelling import MISSING
@@ -34,7 +34,7 @@ class _Row(NamedTuple):
     end_line: int
 
 
-def find_layout(head: str, wanted: Sequence[str], options: Source) -> Layout:
+def find_layout(head: str, wanted: Sequence[str], options: SourceConfig) -> Layout:
     """The row that names most of the `wanted` columns is the header. Failing that, the rows' shape decides."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     lines = [line[0] for line in islice(_LINE.finditer(head), 10 * _ROWS)]

@@ -18,7 +18,7 @@ from typing import IO
 
 import pyarrow as pa
 
-from dinrec.inputs.config import Source
+from dinrec.inputs.config import SourceConfig
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.reading.chunk import MAX_ROW_BYTES, Chunk, Reader, simplified
 from dinrec.inputs.reading.decimals import DecimalMarks
@@ -37,7 +37,7 @@ _DAMAGE = (pa.ArrowException, OSError, EOFError, UnicodeError, zlib.error, lzma.
 
 
 def read(
-    files: Sequence[File | InMemory], columns: Sequence[str], options: Source, optional: Sequence[str] = ()
+    files: Sequence[File | InMemory], columns: Sequence[str], options: SourceConfig, optional: Sequence[str] = ()
 ) -> Iterator[Chunk]:
     """`columns` under the names asked for, and those of `optional` that a file has, a few megabytes at a time."""
     total, last_line = 0, time.monotonic()
@@ -67,14 +67,14 @@ def read(
                     last_line = time.monotonic()
 
 
-def has_columns(file: File, columns: Sequence[str], options: Source) -> list[str]:
+def has_columns(file: File, columns: Sequence[str], options: SourceConfig) -> list[str]:
     """Those of `columns` that the file has."""
     with opened(file, columns, options) as reader:
         return [name for name in columns if _match(name, list({*reader.names, *file.partitions}), file.name)]
 
 
 @contextmanager
-def opened(file: File | InMemory, wanted: Sequence[str], options: Source) -> Iterator[Reader]:
+def opened(file: File | InMemory, wanted: Sequence[str], options: SourceConfig) -> Iterator[Reader]:
     """The format shows in the file's first bytes."""
     if isinstance(file, InMemory):
         yield TableReader(file.table)

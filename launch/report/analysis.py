@@ -7,21 +7,18 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from dinrec.inputs.cache import fingerprint
 from dinrec.inputs.errors import UserError
-from dinrec.inputs.raw import raw_from_log, raw_from_row, row_of
-from dinrec.inputs.reading.columns import ids
-from dinrec.inputs.reading.files import sources
-from dinrec.inputs.reading.stream import read
+from dinrec.inputs.reading.files import files_of
 from dinrec.inputs.samples import Array, Samples
 from dinrec.inputs.scores import probability
-from dinrec.models.din import DIN
-from dinrec.trainer.explaining import explain_sample
-from dinrec.trainer.finished import held_out_rows, opened
-from dinrec.trainer.job import Job
-from dinrec.trainer.metrics import measure
-from dinrec.trainer.run import Run
-from dinrec.trainer.scoring import Scorer
+from dinrec.inputs.sources.choice import source_of
+from dinrec.inputs.storage.cache import fingerprint
+from dinrec.trainer.evaluation.evaluate import held_out_rows, opened
+from dinrec.trainer.evaluation.evaluator import Evaluator
+from dinrec.trainer.evaluation.explain import explain_sample, row_of
+from dinrec.trainer.evaluation.metrics import measure
+from dinrec.trainer.job.config import Job
+from dinrec.trainer.run.folder import Run
 
 ROWS = 200_000
 _EXAMPLES = 3
@@ -48,29 +45,36 @@ class Analysis:
 def analyse(name: str, run: Run) -> Analysis:
     analysis = Analysis(name, run.job(), run.metrics())
     try:
-        with opened(run) as scorer:
-            _score(analysis, scorer, run)
+        with opened(run) as evaluator:
+            _score(analysis, evaluator, run)
     except UserError as error:
         analysis.problem = str(error)
     return analysis
 
 
-def _score(analysis: Analysis, scorer: Scorer, run: Run) -> None:
+def _score(analysis: Analysis, evaluator: Evaluator, run: Run) -> None:
     job, chunks, columns = analysis.job, list[Samples](), []
-    item = job.fields(job.pattern_history)[0]
-    for chunk in held_out_rows(run, scorer.encoding):
+    history = evaluator.model.spec.histories[0]
+    item, files = history.fields[0], files_of(source_of(job).held_out_paths() or [])
+    for chunk in held_out_rows(run, evaluator):
         chunks.append(chunk := chunk.take(np.arange(min(len(chunk), ROWS - sum(map(len, chunks))))))
-        frequency = scorer.encoding.vocabularies[item].counts[chunk.ids[item]]
-        frequency = frequency * (chunk.ids[item] > 0) if item in scorer.encoding.open_features else frequency
+        frequency = evaluator.encoding.vocabularies[item].counts[chunk.ids[item]]
+        frequency = frequency * (chunk.ids[item] > 0) if item in evaluator.encoding.open_features else frequency
         columns.append(
-            (scorer.logits(chunk), chunk.label, chunk.weight, chunk.histories[job.pattern_history].lengths, frequency)
+            (
+                evaluator.logits(chunk),
+                chunk.label,
+                chunk.weight,
+                chunk.history_lengths(history.name),
+                frequency,
+            )
         )
         if sum(map(len, chunks)) == ROWS:
             break
     logit, label, weight, length, frequency = map(np.concatenate, zip(*columns, strict=True))
     reported = analysis.metrics["test"] or analysis.metrics["valid"]
     if reported and _are_of(reported, logit, label, weight):
-        arrays = _item_keys(job, item, chunks), label, weight
+        arrays = evaluator.featurizer.candidate_keys(item, files, chunks), label, weight
         analysis.rows = fingerprint([reported["rows"], *(xxhash.xxh3_64_hexdigest(a.tobytes()) for a in arrays)])
     tenths = [rows for rows in np.array_split(np.argsort(logit), 10) if weight[rows].any()]
     analysis.calibration = [
@@ -81,18 +85,12 @@ def _score(analysis: Analysis, scorer: Scorer, run: Run) -> None:
         for rows in tenths
     ]
     analysis.by_length, analysis.by_frequency = (_auc_by(sizes, logit, label, weight) for sizes in (length, frequency))
-    if isinstance(scorer.model.tower, DIN):
-        # The first clicks with a history that is long enough to be of interest, and short enough to take in.
-        rows = np.argsort(~((label == 1) & (length >= 5) & (length <= 25)), kind="stable")[:_EXAMPLES].tolist()
-        samples = [row_of(chunks, row) for row in rows]
-        if job.data:
-            raws = [raw_from_row(sources(job.data.test or job.data.valid), job, row) for row in rows]
-        else:
-            raws = raw_from_log(samples, job, scorer.encoding)
-        analysis.examples = [
-            explain_sample(scorer, sample, raw) | {"row": row}
-            for row, sample, raw in zip(rows, samples, raws, strict=True)
-        ]
+    # The first clicks with a history that is long enough to be of interest, and short enough to take in.
+    rows = np.argsort(~((label == 1) & (length >= 5) & (length <= 25)), kind="stable")[:_EXAMPLES].tolist()
+    samples = {row: row_of(chunks, row) for row in rows}
+    for (row, sample), raw in zip(samples.items(), evaluator.featurizer.raw_ids(files, samples), strict=True):
+        if explanation := explain_sample(evaluator.model, sample, raw):
+            analysis.examples.append(explanation | {"row": row})
 
 
 def _are_of(reported: dict[str, Any], logit: Array, label: Array, weight: Array) -> bool:
@@ -101,18 +99,6 @@ def _are_of(reported: dict[str, Any], logit: Array, label: Array, weight: Array)
         return True
     again = measure(logit, label, weight, None)
     return bool(again["rows"] == reported["rows"] and abs(again["logloss"] - reported["logloss"]) < 1e-4)
-
-
-def _item_keys(job: Job, item: str, chunks: list[Samples]) -> Array:
-    """The candidates, whatever the run's vocabulary made of them."""
-    if not job.data:
-        return np.concatenate([chunk.pointers["item_key"] for chunk in chunks])
-    keys = np.empty(0, np.uint64)
-    for chunk in read(sources(job.data.test or job.data.valid), [item], job.data):
-        keys = np.append(keys, ids(chunk, item).each())
-        if len(keys) >= ROWS:
-            break
-    return keys[:ROWS]
 
 
 def _auc_by(sizes: Array, logit: Array, label: Array, weight: Array) -> dict[int, float]:

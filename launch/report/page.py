@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 
 from dinrec.inputs.errors import UserError
 from dinrec.launch.report.analysis import ROWS, Analysis, analyse
-from dinrec.trainer.metrics import relative_improvement
-from dinrec.trainer.run import Run
+from dinrec.trainer.evaluation.metrics import relative_improvement
+from dinrec.trainer.run.folder import Run
 
 _COLOURS = ("#1769aa", "#d9822b", "#2a9d6f", "#b0447a", "#6b5bb5", "#7a8691")
 _MARK = '<meta name="generator" content="dinrec">'

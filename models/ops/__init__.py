@@ -1,5 +1,5 @@
-"""Operations on jagged histories.
+"""Operations on histories.
 
-Each stands once, in plain PyTorch, in `attention.py`, `dice.py` or `jagged.py` here. Behind the same function,
-`cpu/` and `gpu/` hold hand-written kernels, and `dispatch.py` says when those are used.
+`pairs.py` says what they mean. Each stands in plain PyTorch for training's layout (`segments.py`) and for an export's
+(`grid.py`). Behind the same methods, `cpu/` and `gpu/` hold hand-written kernels, and `dispatch.py` chooses them.
 """

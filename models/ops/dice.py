@@ -7,7 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinrec.models.ops.dispatch import compute_dtype, kernels_for, random_leaves, with_gradients
+from dinrec.models.ops.dispatch import KernelChoice, compute_dtype
 
 EPSILON = 1e-8
 
@@ -37,6 +37,7 @@ def dice_linear(
     alpha: Tensor,
     weight: Tensor,
     bias: Tensor,
+    choice: KernelChoice,
     fixed: Statistics | None = None,
     group: dist.ProcessGroup | None = None,
 ) -> tuple[Tensor, Statistics]:
@@ -44,7 +45,7 @@ def dice_linear(
 
     The body and the kernels send the same messages, so ranks need not agree on which of them runs.
     """
-    kernels = kernels_for(s, dice_trial, *weight.shape)
+    kernels = choice.for_operation("dice", s, *weight.shape)
     if kernels is None or (fixed is not None and torch.is_grad_enabled()):
         activations, used = dice(s.to(alpha.dtype), real, alpha, fixed, group)
         return F.linear(activations, weight, bias), used
@@ -118,15 +119,9 @@ def _summed(term: Tensor, group: dist.ProcessGroup) -> Tensor:
     if term.is_cpu and not torch.compiler.is_compiling():
         # One round of messages. Gloo's ring takes several, which for so few numbers is all of the cost.
         mine = term.expand(group.size(), *term.shape).contiguous()
-        dist.all_to_all_single(everyones := torch.empty_like(mine), mine, group=group)
+        everyones = torch.empty_like(mine)
+        dist.all_to_all_single(everyones, mine, group=group)
         return everyones.sum(0)
     total = term.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=group)
     return total
-
-
-def dice_trial(device: torch.device, outputs: int, width: int, rows: int = 333) -> list[Tensor]:
-    s, alpha, weight, bias = leaves = random_leaves(device, (rows, width), (width,), (outputs, width), (outputs,))
-    real = torch.arange(rows, device=device) % 7 != 3
-    output, used = dice_linear((s + 1).to(compute_dtype(s)), real, alpha, weight, bias)
-    return [*with_gradients(output * real.unsqueeze(1), leaves), *used]

@@ -1,11 +1,10 @@
 """Whether an operation runs as a hand-written kernel or as its PyTorch body."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from importlib import import_module
+from collections.abc import Callable
+from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -15,8 +14,8 @@ log = logging.getLogger("dinrec")
 WIDEST = 128
 """Wider layers would not fit the registers of a Triton program."""
 
-Trial = Callable[..., list[Tensor]]
-"""Given a device and an operation's widths, runs it on fixed random inputs and returns outputs and gradients."""
+Mode = Literal["body", "cpu", "gpu", "checked", "automatic"]
+"""PyTorch; Numba; Triton; each Triton kernel that passes its trial; and whichever suits the tensors."""
 
 Attempt = Callable[[str, Callable[[], object]], bool]
 """Runs a named check, which raises an error if it fails, and returns whether the kernel may be used."""
@@ -31,96 +30,61 @@ def _attempt_alone(name: str, check: Callable[[], object]) -> bool:
     return True
 
 
-class Trials:
-    """The verdicts on Triton kernels. Each is compared with its body on first use."""
+class KernelChoice:
+    """It is set on the modules that have kernels. It never depends on values, so all ranks choose the same."""
 
-    def __init__(self, attempt: Attempt = _attempt_alone) -> None:
-        self._attempt = attempt
-        self.verdicts: dict[tuple[Any, ...], bool] = {}
+    def __init__(self, mode: Mode, attempt: Attempt = _attempt_alone) -> None:
+        self.mode, self._attempt = mode, attempt
+        self._verdicts: dict[tuple[Any, ...], bool] = {}
         self.too_wide: list[str] = []
 
-    def trusts(self, trial: Trial, device: torch.device, dtype: torch.dtype, *widths: int) -> bool:
-        key = (trial, dtype, widths)
-        if key not in self.verdicts:
-            name = f"{trial.__name__.removesuffix('_trial')} {'x'.join(map(str, widths))}"
-            if max(widths) > WIDEST:
+    def for_operation(self, operation: str, tensor: Tensor, *widths: int) -> ModuleType | None:
+        """The kernels for one of `trials.TRIALS` on this input, or None for the body.
+
+        They are imported late: a CPU install has no Triton, and a small job needs no Numba.
+        """
+        dtype = compute_dtype(tensor)
+        mode = _suitable(tensor, dtype) if self.mode == "automatic" else self.mode
+        if mode == "gpu" or (mode == "checked" and self.trusts(operation, tensor.device, dtype, *widths)):
+            from dinrec.models.ops import gpu
+
+            return gpu
+        if mode == "cpu":
+            from dinrec.models.ops import cpu
+
+            return cpu
+        return None
+
+    @torch.compiler.assume_constant_result
+    def trusts(self, operation: str, device: torch.device, dtype: torch.dtype, *widths: int) -> bool:
+        """Whether a Triton kernel takes this type and these widths. On first use it is compared with its body."""
+        from dinrec.models.ops.trials import compare
+
+        key = (operation, dtype, widths)
+        if key not in self._verdicts:
+            name = f"{operation} {'x'.join(map(str, widths))}"
+            fits = max(widths) <= WIDEST
+            if not fits:
                 self.too_wide.append(name)
-                self.verdicts[key] = False
-            else:
-                self.verdicts[key] = self._attempt(name, lambda: _compare(trial, device, dtype, widths))
-        return self.verdicts[key]
+            check = partial(compare, operation, device, dtype, widths)
+            self._verdicts[key] = fits and dtype != torch.float64 and self._attempt(name, check)
+        return self._verdicts[key]
 
 
-_forced: list[str] = []
-_trials = [Trials()]
-_kernels: dict[str, ModuleType] = {}
-
-
-@contextmanager
-def using(kind: str, trials: Trials | None = None) -> Iterator[None]:
-    """Run everything as "body", "cpu" or, with a GPU or Triton's interpreter, "gpu" (unchecked) or "checked"."""
-    if kind in ("cpu", "gpu"):
-        _load(kind)
-    _forced.append(kind)
-    _trials.append(trials or _trials[-1])
-    try:
-        yield
-    finally:
-        _forced.pop()
-        _trials.pop()
+BODY = KernelChoice("body")
+AUTOMATIC = KernelChoice("automatic")
+"""For layers that nobody chose for, as in a model of the user's own."""
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
     """The type that a matrix product with `tensor` would run in."""
     device = tensor.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
+    if device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return tensor.dtype
 
 
-def kernels_for(tensor: Tensor, trial: Trial, *widths: int) -> ModuleType | None:
-    """The kernels to use, or None for the body. The choice never depends on values, so all ranks make the same."""
-    dtype = compute_dtype(tensor)
-    kind = _forced[-1] if _forced else "checked" if tensor.is_cuda else None
-    if kind == "checked":
-        return _kernels["gpu"] if trusted(trial, tensor.device, dtype, *widths) else None
-    if kind is None and tensor.is_cpu and dtype == torch.float32 and not torch.compiler.is_compiling():
-        return _load("cpu")
-    return _kernels.get(kind or "body")
-
-
-@torch.compiler.assume_constant_result
-def trusted(trial: Trial, device: torch.device, dtype: torch.dtype, *widths: int) -> bool:
-    """Whether a Triton kernel takes this type and these widths, and has passed its trial."""
-    return dtype != torch.float64 and _trials[-1].trusts(trial, device, dtype, *widths)
-
-
-def _compare(trial: Trial, device: torch.device, dtype: torch.dtype, widths: tuple[int, ...]) -> None:
-    """A kernel must be about as exact as the body."""
-
-    def run(kind: str, dtype: torch.dtype) -> list[Tensor]:
-        autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
-        with using(kind), torch.inference_mode(False), torch.enable_grad(), autocast:
-            return [result.detach().double() for result in trial(device, *widths)]
-
-    for exact, body, kernel in zip(run("body", torch.float32), run("body", dtype), run("gpu", dtype), strict=True):
-        error, allowed = (kernel - exact).norm(), 3 * (body - exact).norm() + 1e-4 * exact.norm()
-        if not error <= allowed:
-            raise ArithmeticError(f"its error is {error:.3g}, where {allowed:.3g} is allowed")
-
-
-def _load(kind: str) -> ModuleType:
-    """Late: a CPU install has no Triton, and a small job needs no Numba."""
-    if kind not in _kernels:
-        _kernels[kind] = import_module(f"dinrec.models.ops.{kind}")
-    return _kernels[kind]
-
-
-def random_leaves(device: torch.device, *shapes: tuple[int, ...]) -> list[Tensor]:
-    """Inputs for a trial: the same each time, and drawn without disturbing the caller's generator."""
-    generator = torch.Generator().manual_seed(0)
-    return [torch.randn(shape, generator=generator).to(device).requires_grad_() for shape in shapes]
-
-
-def with_gradients(output: Tensor, leaves: list[Tensor]) -> list[Tensor]:
-    """A trial's results."""
-    (upstream,) = random_leaves(output.device, tuple(output.shape))
-    return [output, *torch.autograd.grad(output, leaves, upstream.detach().to(output.dtype))]
+def _suitable(tensor: Tensor, dtype: torch.dtype) -> Mode:
+    if tensor.is_cuda:
+        return "checked"
+    return "cpu" if tensor.is_cpu and dtype == torch.float32 and not torch.compiler.is_compiling() else "body"

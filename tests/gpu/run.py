@@ -23,7 +23,7 @@ sys.path.insert(0, str(ROOT))
 
 from benchmarks.race import Race  # noqa: E402
 from benchmarks.report import profiles, table  # noqa: E402
-from dinrec.trainer.stack import installed  # noqa: E402
+from dinrec.trainer.distributed.versions import installed  # noqa: E402
 
 GPUS, CORES = torch.cuda.device_count(), len(os.sched_getaffinity(0))
 SECONDS_PER_CHECK = 360 if GPUS else 1800

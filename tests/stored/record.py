@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 sys.path.append(str(Path(__file__).parent.parent))
 
 from dinrec.trainer import export, load_job, predict, train
-from dinrec.trainer.run import FORMAT
+from dinrec.trainer.run.formats import FORMAT
 from jobs import clicks, write_job
 
 LOG = """\

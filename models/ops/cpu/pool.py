@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from dinrec.models.ops.cpu.tiles import Array, kernel, parts, prange, share
+from dinrec.models.ops.jagged import whole_requests
 
 
 def scale_forward(events: Tensor, scales: Tensor, choice: Tensor) -> Tensor:
@@ -19,18 +20,21 @@ def scale_backward(gradient: Tensor, events: Tensor, scales: Tensor, choice: Ten
     return of_events, of_scales.sum(0)
 
 
-def pool_forward(events: Tensor, weights: Tensor, real: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    weighted, total = (events.new_zeros(len(offsets) - 1, events.shape[1]) for _ in range(2))
-    _pool_forward(events, weights, real, offsets, weighted, total)
+def pool_forward(
+    events: Tensor, weights: Tensor, real: Tensor, offsets: Tensor, starts: Tensor
+) -> tuple[Tensor, Tensor]:
+    weighted, total = (events.new_zeros(len(starts), events.shape[1]) for _ in range(2))
+    _pool_forward(events, weights, real, offsets, starts, weighted, total)
     return weighted, total
 
 
 def pool_backward(
-    of_weighted: Tensor, of_sum: Tensor, events: Tensor, weights: Tensor, real: Tensor, sample: Tensor
+    of_weighted: Tensor, of_sum: Tensor, events: Tensor, weights: Tensor, real: Tensor, offsets: Tensor, starts: Tensor
 ) -> tuple[Tensor, Tensor]:
-    results = events.new_empty(events.shape), weights.new_empty(weights.shape)
-    _pool_backward(of_weighted, of_sum, events, weights, real, sample, *results)
-    return results
+    of_events, of_weights = events.new_zeros(events.shape), weights.new_zeros(weights.shape)
+    edges = whole_requests(starts, parts())
+    _pool_backward(of_weighted, of_sum, events, weights, real, offsets, starts, edges, of_events, of_weights)
+    return of_events, of_weights
 
 
 def top(scores: Tensor, offsets: Tensor, count: int) -> Tensor:
@@ -53,13 +57,8 @@ def _scale_backward(
 ) -> None:
     for part in prange(parts):
         for i in range(*share(len(events), part, parts)):
-            scale, of_scale, g, e, of_e = (
-                scales[choice[i]],
-                of_scales[part, choice[i]],
-                gradient[i],
-                events[i],
-                of_events[i],
-            )
+            scale, of_scale = scales[choice[i]], of_scales[part, choice[i]]
+            g, e, of_e = gradient[i], events[i], of_events[i]
             for d in range(len(scale)):
                 of_e[d] = g[d] * scale[d]
                 of_scale[d] += g[d] * e[d]
@@ -67,11 +66,11 @@ def _scale_backward(
 
 @kernel
 def _pool_forward(
-    parts: int, events: Array, weights: Array, real: Array, offsets: Array, weighted: Array, total: Array
+    parts: int, events: Array, weights: Array, real: Array, offsets: Array, starts: Array, weighted: Array, total: Array
 ) -> None:
     for b in prange(len(total)):
-        for i in range(offsets[b], offsets[b + 1]):
-            e, weight, mask = events[i], weights[i], real[i]
+        for pair in range(offsets[b], offsets[b + 1]):
+            e, weight, mask = events[starts[b] + pair - offsets[b]], weights[pair], real[pair]
             for d in range(len(e)):
                 weighted[b, d] += weight * e[d]
                 total[b, d] += mask * e[d]
@@ -79,26 +78,25 @@ def _pool_forward(
 
 @kernel
 def _pool_backward(
-    parts: int, of_weighted: Array, of_sum: Array, events: Array, weights: Array, real: Array, sample: Array,
-    of_events: Array, of_weights: Array,
+    parts: int, of_weighted: Array, of_sum: Array, events: Array, weights: Array, real: Array, offsets: Array,
+    starts: Array, edges: Array, of_events: Array, of_weights: Array,
 ) -> None:  # fmt: skip
-    for i in prange(len(events)):
-        first, second, weight, mask, total = (
-            of_weighted[sample[i]],
-            of_sum[sample[i]],
-            weights[i],
-            real[i],
-            np.float32(0),
-        )
-        for d in range(len(first)):
-            of_events[i, d] = weight * first[d] + mask * second[d]
-            total += first[d] * events[i, d]
-        of_weights[i] = total
+    for part in prange(parts):
+        for b in range(edges[part], edges[np.int64(part) + 1]):
+            first, second = of_weighted[b], of_sum[b]
+            for pair in range(offsets[b], offsets[b + 1]):
+                row = starts[b] + pair - offsets[b]
+                e, of_e = events[row], of_events[row]
+                weight, mask, total = weights[pair], real[pair], np.float32(0)
+                for d in range(len(first)):
+                    of_e[d] += weight * first[d] + mask * second[d]
+                    total += first[d] * e[d]
+                of_weights[pair] = total
 
 
 @kernel
 def _top(parts: int, scores: Array, offsets: Array, found: Array) -> None:
-    """Inserts each position into its sample's sorted few."""
+    """Inserts each position into its candidate's sorted few."""
     for b in prange(len(found)):
         best = found[b]
         for i in range(offsets[b], offsets[b + 1]):

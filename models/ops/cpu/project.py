@@ -1,6 +1,6 @@
-"""The activation unit's first layer: each sample's events times that sample's matrix.
+"""The activation unit's first layer: each candidate's events times that candidate's matrix.
 
-For `concat` the matrix is W + diag(e_T) V. Building it per sample halves the products and leaves e_T * e_k
+For `concat` the matrix is W + diag(e_T) V. Building it per candidate halves the products and leaves e_T * e_k
 unbuilt. For `outer` the matrices are given, and the kernels get a candidate of no width.
 """
 
@@ -9,33 +9,31 @@ import torch
 from torch import Tensor
 
 from dinrec.models.ops.cpu.tiles import Array, add_product, helper, kernel, parts, prange, share
+from dinrec.models.ops.jagged import whole_requests
 
 
 def project_forward(
-    events: Tensor, shift: Tensor, matrices: Tensor, candidate: Tensor | None, offsets: Tensor
-) -> Tensor:
-    output = shift.new_empty(len(events), shift.shape[1])
+    events: Tensor, shift: Tensor, matrices: Tensor, candidate: Tensor | None, offsets: Tensor, starts: Tensor,
+    real: Tensor,
+) -> Tensor:  # fmt: skip
+    output = shift.new_empty(len(real), shift.shape[1])
     output[offsets[-1] :] = 0
-    _forward(events, shift, matrices, shift[:, :0] if candidate is None else candidate, offsets, output)
+    _forward(events, shift, matrices, shift[:, :0] if candidate is None else candidate, offsets, starts, output)
     return output
 
 
 def project_backward(
-    gradient: Tensor, events: Tensor, matrices: Tensor, candidate: Tensor | None, offsets: Tensor
+    gradient: Tensor, events: Tensor, matrices: Tensor, candidate: Tensor | None, offsets: Tensor, starts: Tensor
 ) -> list[Tensor]:
-    of_events, of_shift = events.new_empty(events.shape), events.new_zeros(len(offsets) - 1, gradient.shape[1])
-    of_events[offsets[-1] :] = 0
-    given = of_shift[:, :0] if candidate is None else candidate
-    of_matrices = (
-        events.new_empty(matrices.shape) if candidate is None else events.new_zeros(2 * parts(), *matrices.shape[1:])
-    )
-    results = of_events, of_shift, of_matrices, of_candidate = (
-        of_events,
-        of_shift,
-        of_matrices,
-        torch.zeros(given.shape),
-    )
-    _backward(gradient, events, matrices, matrices[:2].mT, given, offsets, *results)
+    of_events, of_shift = events.new_zeros(events.shape), events.new_zeros(len(starts), gradient.shape[1])
+    if candidate is None:
+        given, of_matrices = of_shift[:, :0], events.new_empty(matrices.shape)
+    else:
+        given, of_matrices = candidate, events.new_zeros(2 * parts(), *matrices.shape[1:])
+    of_candidate = torch.zeros(given.shape)
+    layout = offsets, starts, whole_requests(starts, parts())
+    results = of_events, of_shift, of_matrices, of_candidate
+    _backward(gradient, events, matrices, matrices[:2].mT, given, *layout, *results)
     if candidate is None:
         return [of_events, of_shift, of_matrices]
     return [of_events, of_shift, of_matrices.unflatten(0, (-1, 2)).sum(0), of_candidate]
@@ -49,8 +47,9 @@ def _clear(values: Array) -> None:
 
 @kernel
 def _forward(
-    parts: int, events: Array, shift: Array, matrices: Array, candidate: Array, offsets: Array, output: Array
-) -> None:
+    parts: int, events: Array, shift: Array, matrices: Array, candidate: Array, offsets: Array, starts: Array,
+    output: Array,
+) -> None:  # fmt: skip
     _, width, hidden = matrices.shape
     for part in prange(parts):
         built = np.empty((width, hidden), np.float32)
@@ -66,19 +65,20 @@ def _forward(
             for i in range(len(rows)):
                 for h in range(hidden):
                     rows[i, h] = shift[b, h]
-            add_product(rows, events[start:stop], built if candidate.shape[1] else matrices[b])
+            seen = events[starts[b] : starts[b] + stop - start]
+            add_product(rows, seen, built if candidate.shape[1] else matrices[b])
 
 
 @kernel
 def _backward(
     parts: int, gradient: Array, events: Array, matrices: Array, transposed: Array, candidate: Array, offsets: Array,
-    of_events: Array, of_shift: Array, of_matrices: Array, of_candidate: Array,
+    starts: Array, edges: Array, of_events: Array, of_shift: Array, of_matrices: Array, of_candidate: Array,
 ) -> None:  # fmt: skip
     _, width, hidden = matrices.shape
     concat = candidate.shape[1] > 0
     for part in prange(parts):
         built, scratch = np.empty((hidden, width), np.float32), np.empty((width, hidden), np.float32)
-        for b in range(*share(len(of_shift), part, parts)):
+        for b in range(edges[part], edges[np.int64(part) + 1]):
             start, stop = offsets[b], offsets[b + 1]
             if start == stop and concat:
                 continue
@@ -90,10 +90,10 @@ def _backward(
                     for d in range(width):
                         built[h, d] = matrices[b, d, h]
             upstream, of_matrix = gradient[start:stop], scratch if concat else of_matrices[b]
-            _clear(of_events[start:stop].ravel())
+            first, end = starts[b], starts[b] + stop - start
             _clear(of_matrix.ravel())
-            add_product(of_events[start:stop], upstream, built)
-            add_product(of_matrix, events[start:stop].T, upstream)
+            add_product(of_events[first:end], upstream, built)
+            add_product(of_matrix, events[first:end].T, upstream)
             for i in range(len(upstream)):
                 for h in range(hidden):
                     of_shift[b, h] += upstream[i, h]

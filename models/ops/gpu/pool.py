@@ -5,7 +5,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dinrec.models.ops.gpu.tiles import dot, load_tile, padded, programs, store_row, store_tile
+from dinrec.models.ops.gpu.tiles import (
+    add_to_tile,
+    dot,
+    load_row,
+    load_tile,
+    padded,
+    programs,
+    span,
+    store_row,
+    store_tile,
+)
+from dinrec.models.ops.jagged import whole_requests
 
 _ROWS = 32
 
@@ -26,25 +37,28 @@ def scale_backward(gradient: Tensor, events: Tensor, scales: Tensor, choice: Ten
 
 
 @torch.library.custom_op("dinrec::pool_forward", mutates_args=())
-def pool_forward(events: Tensor, weights: Tensor, real: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    samples, width = len(offsets) - 1, events.shape[1]
-    weighted, total = events.new_empty(samples, width), events.new_empty(samples, width)
-    if samples:
-        operands = (t.contiguous() for t in (events, weights, real, offsets))
-        _pool_forward[samples,](*operands, weighted, total, width, padded(width), _ROWS)
+def pool_forward(
+    events: Tensor, weights: Tensor, real: Tensor, offsets: Tensor, starts: Tensor
+) -> tuple[Tensor, Tensor]:
+    candidates, width = len(starts), events.shape[1]
+    weighted, total = events.new_empty(candidates, width), events.new_empty(candidates, width)
+    if candidates:
+        operands = (t.contiguous() for t in (events, weights, real, offsets, starts))
+        _pool_forward[candidates,](*operands, weighted, total, width, padded(width), _ROWS)
     return weighted, total
 
 
 @torch.library.custom_op("dinrec::pool_backward", mutates_args=())
 def pool_backward(
-    of_weighted: Tensor, of_sum: Tensor, events: Tensor, weights: Tensor, real: Tensor, sample: Tensor
+    of_weighted: Tensor, of_sum: Tensor, events: Tensor, weights: Tensor, real: Tensor, offsets: Tensor, starts: Tensor
 ) -> tuple[Tensor, Tensor]:
-    (count, width), results = events.shape, (events.new_empty(events.shape), weights.new_empty(weights.shape))
-    operands = (t.contiguous() for t in (of_weighted, of_sum, events, weights, real, sample))
-    _pool_backward[max(1, triton.cdiv(count, _ROWS)),](
-        *operands, *results, count, len(of_sum), width, padded(width), _ROWS
-    )
-    return results
+    candidates, width = len(starts), events.shape[1]
+    of_events, of_weights = events.new_zeros(events.shape), weights.new_zeros(weights.shape)
+    if candidates:
+        edges = whole_requests(starts, candidates)
+        operands = (t.contiguous() for t in (of_weighted, of_sum, events, weights, real, offsets, starts, edges))
+        _pool_backward[candidates,](*operands, of_events, of_weights, width, padded(width), _ROWS, num_stages=1)
+    return of_events, of_weights
 
 
 @torch.library.custom_op("dinrec::top", mutates_args=())
@@ -57,7 +71,10 @@ def top(scores: Tensor, offsets: Tensor, count: int) -> Tensor:
 
 scale_backward.register_fake(lambda _, events, scales, choice: tuple(t.new_empty(t.shape) for t in (events, scales)))
 pool_forward.register_fake(
-    lambda events, weights, real, offsets: tuple(events.new_empty(offsets.shape[0] - 1, events.shape[1]) for _ in "ab")
+    lambda events, weights, real, offsets, starts: (
+        events.new_empty(starts.shape[0], events.shape[1]),
+        events.new_empty(starts.shape[0], events.shape[1]),
+    )
 )
 pool_backward.register_fake(lambda _, __, events, weights, *___: tuple(t.new_empty(t.shape) for t in (events, weights)))
 top.register_fake(lambda scores, offsets, count: offsets.new_empty(offsets.shape[0] - 1, count))
@@ -81,30 +98,37 @@ def _scale_backward(
 
 @triton.jit
 def _pool_forward(
-    events, weights, real, offsets, weighted, total, D: tl.constexpr, DP: tl.constexpr, ROWS: tl.constexpr
+    events, weights, real, offsets, starts, weighted, total, D: tl.constexpr, DP: tl.constexpr, ROWS: tl.constexpr
 ):
     b = tl.program_id(0).to(tl.int64)
-    first, second, end = tl.zeros([ROWS, DP], tl.float32), tl.zeros([ROWS, DP], tl.float32), tl.load(offsets + b + 1)
-    for start in range(tl.load(offsets + b), end, ROWS):
-        rows = start + tl.arange(0, ROWS)
-        e = load_tile(events, rows, end, D, DP).to(tl.float32)
-        first += e * tl.load(weights + rows, rows < end, other=0.0)[:, None]
-        second += e * tl.load(real + rows, rows < end, other=0.0)[:, None]
+    begin, end, to_event = span(offsets, starts, b)
+    first, second = tl.zeros([ROWS, DP], tl.float32), tl.zeros([ROWS, DP], tl.float32)
+    for start in range(begin, end, ROWS):
+        pairs = start + tl.arange(0, ROWS)
+        e = load_tile(events, pairs + to_event, end + to_event, D, DP).to(tl.float32)
+        first += e * tl.load(weights + pairs, pairs < end, other=0.0)[:, None]
+        second += e * tl.load(real + pairs, pairs < end, other=0.0)[:, None]
     store_row(weighted, tl.sum(first, 0), b, D, DP)
     store_row(total, tl.sum(second, 0), b, D, DP)
 
 
-@triton.jit(do_not_specialize=["count", "samples"])
+@triton.jit
 def _pool_backward(
-    of_weighted, of_sum, events, weights, real, sample, of_events, of_weights, count, samples,
+    of_weighted, of_sum, events, weights, real, offsets, starts, edges, of_events, of_weights,
     D: tl.constexpr, DP: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    b = tl.load(sample + rows, rows < count, other=0)
-    first, second = load_tile(of_weighted, b, samples, D, DP), load_tile(of_sum, b, samples, D, DP)
-    a, mask = tl.load(weights + rows, rows < count, other=0.0), tl.load(real + rows, rows < count, other=0.0)
-    store_tile(of_events, first * a[:, None] + second * mask[:, None], rows, count, D, DP)
-    tl.store(of_weights + rows, tl.sum(first * load_tile(events, rows, count, D, DP), 1), rows < count)
+    program = tl.program_id(0)
+    for b in range(tl.load(edges + program), tl.load(edges + program + 1)):
+        begin, end, to_event = span(offsets, starts, b)
+        first, second = load_row(of_weighted, b, D, DP)[None, :], load_row(of_sum, b, D, DP)[None, :]
+        for start in range(begin, end, ROWS):
+            pairs = start + tl.arange(0, ROWS)
+            a = tl.load(weights + pairs, pairs < end, other=0.0)[:, None]
+            mask = tl.load(real + pairs, pairs < end, other=0.0)[:, None]
+            add_to_tile(of_events, first * a + second * mask, pairs + to_event, end + to_event, D, DP)
+            e = load_tile(events, pairs + to_event, end + to_event, D, DP)
+            tl.store(of_weights + pairs, tl.sum(first * e, 1), pairs < end)
+        tl.debug_barrier()  # the next candidate may add to the same events
 
 
 @triton.jit

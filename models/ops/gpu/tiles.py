@@ -33,6 +33,19 @@ def store_tile(matrix, tile, rows, end, WIDTH: tl.constexpr, PADDED: tl.constexp
 
 
 @triton.jit
+def add_to_tile(matrix, tile, rows, end, WIDTH: tl.constexpr, PADDED: tl.constexpr):
+    """Not atomic: no other program may write to these rows."""
+    store_tile(matrix, load_tile(matrix, rows, end, WIDTH, PADDED) + tile, rows, end, WIDTH, PADDED)
+
+
+@triton.jit
+def span(offsets, starts, b):
+    """Where candidate b's pairs begin and end, and what to add to a pair's position to get its event's row."""
+    begin = tl.load(offsets + b)
+    return begin, tl.load(offsets + b + 1), tl.load(starts + b) - begin
+
+
+@triton.jit
 def load_row(matrix, row, WIDTH: tl.constexpr, PADDED: tl.constexpr):
     columns = tl.arange(0, PADDED)
     return tl.load(matrix + row * WIDTH + columns, columns < WIDTH, other=0.0).to(tl.float32)

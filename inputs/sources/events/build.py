@@ -1,0 +1,281 @@
+"""Preparing an event log: one pass over the sorted events, then counts, negatives and encoding."""
+
+import logging
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from dinrec.inputs.checks.findings import Finding
+from dinrec.inputs.checks.suites import check_events
+from dinrec.inputs.config import AGE, AGE_ROWS, Schema
+from dinrec.inputs.errors import UserError
+from dinrec.inputs.fields.encoding import Encoding
+from dinrec.inputs.fields.fitting import Fitting, sample_counts
+from dinrec.inputs.fields.keys import NULL_KEY, locate
+from dinrec.inputs.fields.parsing import Parsed
+from dinrec.inputs.reading import columns
+from dinrec.inputs.reading.chunk import Chunk
+from dinrec.inputs.reading.files import File
+from dinrec.inputs.samples import Array, Samples, offsets_of
+from dinrec.inputs.sources.events.carrying import Carrier, Moved
+from dinrec.inputs.sources.events.columns import column_of, context_features, item_features, keyed_samples, parse_keyed
+from dinrec.inputs.sources.events.counts import Counter
+from dinrec.inputs.sources.events.histories import Histories, HistoriesWriter, LogFacts
+from dinrec.inputs.sources.events.log import EventLog
+from dinrec.inputs.sources.events.negatives import write_negatives
+from dinrec.inputs.sources.events.sorting import BLOCK_EVENTS, SortedLog
+from dinrec.inputs.sources.events.split import open_splits
+from dinrec.inputs.sources.events.timeline import SPLITS, Timeline, cut_times, cuts_by_share, lay_out
+from dinrec.inputs.sources.events.times import UNITS, Times, TimeScale, units_of
+from dinrec.inputs.storage.arrays import Arrays, ArraysWriter
+from dinrec.inputs.storage.store import Store, StoreWriter, write_store
+from dinrec.inputs.system.prefetch import prefetched
+
+log = logging.getLogger("dinrec")
+
+_ROWS_FOR_UNSEEN = 100_000
+
+
+def build_events(schema: Schema, files: dict[str, list[File]], fitting: Fitting, folder: Path) -> list[Finding]:
+    (scratch := folder / "scratch").mkdir()
+    earlier = EventLog(schema, fitting.earlier) if fitting.earlier else None
+    exact = earlier.facts.exact if earlier and fitting.final else True
+    builder = _Builder(schema, SortedLog(schema, files, scratch, exact), fitting, earlier, folder)
+    encoding, events = builder.run(), builder.wanted_events
+    del builder  # it holds the catalogue in memory
+    shutil.rmtree(scratch)
+    splits = open_splits(folder, schema, encoding)
+    train = splits["train"]
+    fitting.count_unseen(train.sampled(_ROWS_FOR_UNSEEN), encoding, len(train) / len(train.spread(_ROWS_FOR_UNSEEN)))
+    return list(check_events({name: Store(folder / name) for name in splits}, schema, files["path"][0], events))
+
+
+class _Builder:
+    def __init__(
+        self, schema: Schema, source: SortedLog, fitting: Fitting, earlier: EventLog | None, folder: Path
+    ) -> None:
+        assert schema.events
+        self.schema, self.config, self.source, self.folder = schema, schema.events, source, folder
+        self.earlier, self.time_range = earlier, source.time_range()
+        if self.config.split == "time":
+            self.cuts = cuts_by_share(source.sampled_times(), source.rows, self.config)
+        else:
+            self.cuts = cut_times(self.config, *self.time_range) if self.config.cuts else np.empty(0)
+        table = source.catalogue()
+        self.item_keys, self.present = table[0].to_numpy(), np.ones(len(table), bool)
+        if earlier:
+            # Items that only the earlier run knew borrow a row until the log is written, and count for nothing.
+            self.item_keys = np.union1d(self.item_keys, earlier.catalogue.group)
+            index, self.present = locate(table[0].to_numpy(), self.item_keys)
+            table = table.take(index)
+        self.listed = table["listed"].to_numpy(zero_copy_only=False) & self.present
+        self.catalogue = parse_keyed(keyed_samples(table, item_features(schema), schema), schema)
+        self.fitting = fitting
+        self.events, self.touched = (ArraysWriter(folder / "scratch" / name) for name in ("events", "touched"))
+        self.targets = {name: StoreWriter(folder / "scratch" / name) for name in SPLITS}
+        self.users = self.remembered = self.wanted_events = 0
+        self.draws: list[Array] = []
+        self.trained_on, self.popularity, self.positives = self.listed.copy(), *np.zeros((2, len(table)))
+        self.in_history = {name: np.zeros(len(self.catalogue.keys[name])) for name in self.catalogue.samples.ids}
+        self.as_candidate = {name: np.zeros_like(counts) for name, counts in self.in_history.items()}
+        self.ages = np.zeros(AGE_ROWS)
+        self.behaviours_found = np.zeros(len(self.config.targets or []), bool)
+
+    def run(self) -> Encoding:
+        for block in self.source.blocks():
+            self._add(block)
+        log.info("Encoding the events")
+        pa.default_memory_pool().release_unused()
+        return self._finish()
+
+    def _add(self, block: pa.RecordBatch) -> None:
+        config = self.config
+        users, time = block["who"].to_numpy(), block["time"].to_numpy()
+        distinct, index = np.unique(block["item"].to_numpy(), return_inverse=True)
+        item = np.searchsorted(self.item_keys, distinct).astype(np.int32)[index]
+        label = block["label"].to_numpy() if config.label else None
+        rest = block["rest"].to_numpy() if self.source.has_rests else None
+        wanted = self._wanted(block)
+        self.wanted_events += int(wanted.sum())
+        timeline = lay_out(users, time, rest, wanted, label, self.cuts, config)
+        self.events.append(("users",), users[timeline.firsts])
+        self.events.append_offsets(("offsets",), timeline.offsets)
+        self.events.append(("time",), time[timeline.remembered])
+        self.events.append(("item",), item[timeline.remembered])
+        if rest is not None:
+            self.events.append(("rest",), rest[timeline.remembered])
+        if self.earlier:
+            self.events.append(("began", "time"), time[timeline.firsts])
+            self.events.append(
+                ("began", "rest"), (np.zeros(len(time), np.int16) if rest is None else rest)[timeline.firsts]
+            )
+        pointers = {"item": item, "end": timeline.end + self.remembered, "length": timeline.length.astype(np.int32)}
+        context = keyed_samples(block, context_features(self.schema), self.schema)
+        context = replace(
+            context,
+            label=context.label if label is None else label,
+            group=(timeline.user + self.users).astype(np.uint64),
+            pointers=pointers | ({"time": time} if config.ages else {}),
+        )
+        for period, name in enumerate(SPLITS):
+            targets = context.take(np.flatnonzero(timeline.target & (timeline.period == period)))
+            self.targets[name].append(targets)
+            if name == "train":
+                parsed = parse_keyed(targets, self.schema)
+                self.fitting.add(parsed, {k: n * config.samples_per_target for k, n in sample_counts(parsed).items()})
+        self._count(block, timeline, item)
+        if not config.label:
+            self._note_touched(timeline, item)
+        self.users, self.remembered = self.users + len(timeline.firsts), self.remembered + int(timeline.offsets[-1])
+
+    def _finish(self) -> Encoding:
+        config, stores = self.config, {name: writer.finish() for name, writer in self.targets.items()}
+        if not self.behaviours_found.all():
+            absent = (config.targets or [])[self.behaviours_found.argmin()]
+            raise UserError(f"events.targets: no event has {absent!r} in the column {config.behaviour!r}")
+        if not len(stores["train"]):
+            raise UserError(
+                "events: no event is left to train on. A target needs an earlier event of its user, and "
+                'split = "last" holds out each user\'s last two slates. Check `user` and `time`, or choose another '
+                "`split`."
+            )
+        self._fit_catalogue(np.zeros(len(self.item_keys)) if config.label else self._write_negatives())
+        if config.ages:
+            ages = Parsed(self.catalogue.samples.take(np.arange(0)), {AGE: np.arange(AGE_ROWS, dtype=np.uint64)}, {})
+            self.fitting.add(ages, {AGE: self.ages * config.samples_per_target})
+        encoding = self.fitting.finish()
+        moved = self._write_log(self.events.finish(), encoding)
+        for name, store in stores.items():
+            if len(store):
+                chunks = store.shuffled() if name == "train" else store.in_order()
+                if moved:
+                    chunks = (moved.repoint(chunk, config.max_length) for chunk in chunks)
+                write_store(
+                    prefetched(lambda keyed: encoding.encode(parse_keyed(keyed, self.schema)), chunks),
+                    self.folder / name,
+                )
+        return encoding
+
+    def _target_keys(self) -> Array:
+        targets = pa.record_batch({"targets": list(map(str, self.config.targets or []))})
+        return columns.ids(Chunk(targets, "events", self.config), "targets").each()
+
+    def _wanted(self, block: pa.RecordBatch) -> Array:
+        if not (self.config.behaviour and self.config.targets):
+            return np.ones(len(block), bool)
+        behaviours = block[column_of(self.config.behaviour, self.schema)].to_numpy()
+        matches = behaviours == self._target_keys()[:, None]
+        self.behaviours_found |= matches.any(1)
+        return matches.any(0)
+
+    def _count(self, block: pa.RecordBatch, timeline: Timeline, item: Array) -> None:
+        config, counter = self.config, Counter(timeline, self.config.max_length)
+        self.trained_on[item[timeline.period == 0]] = True
+        np.add.at(self.popularity, item[(timeline.period == 0) & timeline.remembered], 1.0)
+        np.add.at(self.positives, item[counter.targets], 1.0)
+        for name, codes in self.catalogue.samples.ids.items():
+            counter.add_field(codes[item], self.in_history[name], self.as_candidate[name])
+        if config.ages:
+            counter.add_ages(block["time"].to_numpy(), self.ages)
+        if kind := config.behaviour:
+            keyed = keyed_samples(block, [kind], self.schema)
+            self.events.append(("behaviour",), keyed.ids[kind][timeline.remembered])
+            # A candidate has no behaviour yet. It gets the null id, which is appended here to have a code.
+            parsed = parse_keyed(replace(keyed, ids={kind: np.append(keyed.ids[kind], NULL_KEY)}), self.schema)
+            codes, counts = parsed.samples.ids[kind], np.zeros(len(parsed.keys[kind]))
+            counter.add_field(codes[:-1], counts, None)
+            counts[codes[-1]] = len(counter.targets)
+            self.fitting.add(parsed, {kind: counts * config.samples_per_target})
+        draws = np.bincount(timeline.user[counter.targets], minlength=len(timeline.firsts))
+        self.draws.append(draws * (config.samples_per_target - 1))
+
+    def _note_touched(self, timeline: Timeline, item: Array) -> None:
+        """Each user's distinct items, with the first period that must avoid them."""
+        period = timeline.period if self.config.splits_by_time else 0
+        triples = np.sort((timeline.user << 33) | (item.astype(np.int64) << 2) | period)
+        triples = triples[np.diff(triples >> 2, prepend=-1) != 0]
+        self.touched.append_offsets(("offsets",), offsets_of(np.bincount(triples >> 33)))
+        self.touched.append(("item",), (triples >> 2 & 0x7FFFFFFF).astype(np.int32))
+        self.touched.append(("period",), (triples & 3).astype(np.uint8))
+
+    def _write_negatives(self) -> Array:
+        """Training draws from the items known by then, and the others from all. Returns what training expects."""
+        touched, draws = self.touched.finish(), np.concatenate(self.draws)
+        weights = self.present + self.popularity.astype(np.int64) * (self.config.sampling == "popularity")
+        for period in (1, 2):
+            write_negatives(touched, period, weights, draws, self.folder / f"{SPLITS[period]}-negatives")
+        return write_negatives(touched, 0, weights * self.trained_on, draws, self.folder / "train-negatives")
+
+    def _fit_catalogue(self, negatives: Array) -> None:
+        """Count the items' features, given how often each item is expected as a negative."""
+        samples, keys, _ = self.catalogue
+        each, counts = self.config.samples_per_target, dict[str, Array]()
+        for name, codes in samples.ids.items():
+            drawn = np.bincount(codes, negatives, len(keys[name]))
+            # A negative is never an item of its history, but it may well share a category with one.
+            shared = 0 if name == self.config.item else drawn / max(negatives.sum(), 1) * (each - 1)
+            counts[name] = self.in_history[name] * (each - shared) + self.as_candidate[name] + drawn
+        for name, bag in samples.bags.items():
+            pairs = np.unique(np.repeat(np.arange(len(samples)), bag.lengths) << 32 | bag.values[name])
+            counts[name] = np.bincount(pairs & 0xFFFFFFFF, (self.positives + negatives)[pairs >> 32], len(keys[name]))
+        self.fitting.add(
+            self.catalogue._replace(samples=replace(samples, numbers=samples.numbers[self.trained_on])), counts
+        )
+
+    def _write_log(self, events: Arrays, encoding: Encoding) -> Moved | None:
+        """Beside the encoding, since scoring needs the log too."""
+        config, earlier = self.config, self.earlier
+        has_rests = self.source.has_rests or bool(earlier and earlier.facts.has_rests)
+        LogFacts(times=self._time_scale(events), exact=self.source.exact, has_rests=has_rests).save(encoding.folder)
+        catalogue = replace(encoding.encode(self.catalogue), group=self.item_keys)
+        if not earlier:
+            write_store([catalogue], encoding.folder / "catalogue")
+            self._write_events(events, catalogue, encoding, encoding.folder)
+            return None
+        carrier = Carrier(earlier.encoding, encoding)
+        catalogue = carrier.catalogue(earlier.catalogue, catalogue, ~(self.listed if config.items else self.present))
+        write_store([catalogue], encoding.folder / "catalogue")
+        new = self._write_events(events, catalogue, encoding, self.folder / "scratch")
+        # Without times nothing tells which of a returning user's events the new log repeats, so none is kept.
+        began = Times(events["began", "time"], events["began", "rest"])
+        began = began if config.time else Times.coarse(np.full(self.users, -np.inf))
+        writer = HistoriesWriter(encoding.folder, has_rests)
+        moved = carrier.histories(earlier.histories, new, began, config.max_length, writer)
+        writer.finish()
+        return moved
+
+    def _write_events(self, events: Arrays, catalogue: Samples, encoding: Encoding, folder: Path) -> Histories:
+        writer = HistoriesWriter(folder, self.source.has_rests)
+        for start in range(0, max(self.users + 1, self.remembered), BLOCK_EVENTS):
+            piece = {name: array[start : start + BLOCK_EVENTS] for name, array in events.under().items()}
+            fields = {name: rows[piece["item"]] for name, rows in catalogue.ids.items()}
+            if self.config.behaviour:
+                fields[self.config.behaviour] = encoding.rows(self.config.behaviour, piece["behaviour"])
+            writer.append(piece, fields)
+            events.release()
+        return writer.finish()
+
+    def _time_scale(self, events: Arrays) -> TimeScale | None:
+        scale = None
+        if self.config.time:
+            scale = TimeScale.of(events["time",] if self.remembered else np.array(self.time_range))
+            scale = scale.including(*self.time_range)
+            events.release()
+        if self.earlier and self.fitting.final:
+            return self.earlier.facts.times
+        first, last = units_of(np.array(self.time_range)).tolist()
+        if scale and 0 < first < last and self.time_range[1] / last < 3 * self.time_range[0] / first:
+            raise UserError(
+                f"events.time: the column {self.config.time!r} mixes {UNITS[first]} ({scale.earliest:.19g}) with "
+                f"{UNITS[last]} ({scale.latest:.19g}); write all times in one unit"
+            )
+        if not self.earlier:
+            return scale
+        before = self.earlier.facts.times
+        old, new = (each.unit if each else "missing" for each in (before, scale))
+        if old != new:
+            raise UserError(f"train.warm_start: that run's times are {old}, and this log's are {new}; write them alike")
+        return scale.including(before.earliest, before.latest) if scale and before else None

@@ -1,0 +1,1 @@
+"""Encoded samples on disk, and the cache that holds them."""

@@ -1,0 +1,1 @@
+"""What depends on the machine: its cores and memory, threads, and the terminal."""

@@ -1,0 +1,1 @@
+"""The heads that come with dinrec. Each module here registers one, under its own name."""

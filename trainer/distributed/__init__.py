@@ -1,0 +1,1 @@
+"""The processes of a job: their devices, their messages, and how they end."""

@@ -1,0 +1,1 @@
+"""Scoring with a trained model: metrics, predictions and explanations."""

@@ -1,0 +1,1 @@
+"""A job: its settings, and reading them from a file."""

@@ -1,0 +1,1 @@
+"""A job's model on the ranks: sharded tables and a replicated tower."""

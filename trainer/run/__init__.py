@@ -1,0 +1,1 @@
+"""A run folder: what it stores, its checkpoints, and its export."""
