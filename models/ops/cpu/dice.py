@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dinrec.models.ops.cpu.tiles import Array, add_product, kernel, parts, prange, share, sigmoid
 
-_ROWS = 16
+_ROWS = 24
 _ONE = np.float32(1)
 
 

@@ -1,6 +1,7 @@
 """What all kernels share: threads, a product of small matrices, and a sigmoid that vectorises."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numba
@@ -16,8 +17,8 @@ Array = NDArray[Any]
 
 # Sums may be reordered, so that they vectorise. NaNs and infinities keep their meaning.
 _OPTIONS: dict[str, Any] = {"cache": True, "error_model": "numpy", "fastmath": {"contract", "reassoc", "arcp", "nsz"}}
-_LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
-_ROWS = 8
+_ROWS = 8 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 6
+"""Of a block of 16 columns, whose sums must fit the registers: one for each row under AVX-512, and else two."""
 
 helper: Callable[[Any], Any] = numba.njit(**_OPTIONS)
 prange: Callable[[int], range] = numba.prange
@@ -50,9 +51,16 @@ def share(count: int, part: int, parts: int) -> tuple[np.int64, np.int64]:
 @helper
 def add_product(out: Array, left: Array, right: Array) -> None:
     """out += left @ right, where only `left` may be a transposed view. A BLAS call costs more than these products."""
-    for column in range(0, out.shape[1], _LANES):
-        for row in range(0, out.shape[0], _ROWS):
-            _add_block(out, left, right, row, column)
+    rows, columns = out.shape
+    for column in range(0, columns - 15, 16):
+        for row in range(0, rows, _ROWS):
+            _add_16_columns(out, left, right, row, column)
+    # Masked stores are slow before AVX-512, so only the last few columns get them.
+    for row in range(0, rows, 8):
+        if columns % 16 >= 8:
+            _add_8_columns(out, left, right, row, columns - columns % 16)
+        if columns % 8:
+            _add_last_columns(out, left, right, row, columns - columns % 8)
 
 
 @helper
@@ -68,16 +76,25 @@ def sigmoid(z: np.float32) -> np.float32:
     return np.float32(1) / (np.float32(1) + series * power)
 
 
-@intrinsic
-def _add_block(_: Any, out: Any, left: Any, right: Any, row: Any, column: Any) -> Any:
+def _block(rows: int, lanes: int, masked: bool) -> Any:
     """One block of `add_product`, as LLVM code: no loop that LLVM vectorises itself keeps its sums in registers."""
-    return numba.void(out, left, right, numba.int64, numba.int64), _emit_block
+
+    @intrinsic
+    def add_block(_: Any, out: Any, left: Any, right: Any, row: Any, column: Any) -> Any:
+        return numba.void(out, left, right, numba.int64, numba.int64), partial(_emit_block, rows, lanes, masked)
+
+    return add_block
 
 
-def _emit_block(context: Any, code: Any, signature: Any, arguments: Any) -> None:
+_add_16_columns = _block(_ROWS, 16, masked=False)
+_add_8_columns = _block(8, 8, masked=False)
+_add_last_columns = _block(8, 8, masked=True)
+
+
+def _emit_block(height: int, lanes: int, masked: bool, context: Any, code: Any, signature: Any, arguments: Any) -> None:
     (*arrays, row, column), index = arguments, ir.IntType(64)
     out, left, right = (context.make_array(t)(context, code, a) for t, a in zip(signature.args, arrays, strict=False))
-    floats = ir.VectorType(ir.FloatType(), _LANES)
+    floats = ir.VectorType(ir.FloatType(), lanes)
     rows, columns = cgutils.unpack_tuple(code, out.shape)
 
     def call(name: str, result: Any, *operands: Any) -> Any:
@@ -89,22 +106,23 @@ def _emit_block(context: Any, code: Any, signature: Any, arguments: Any) -> None
         return code.gep(array.data, [code.ashr(code.add(code.mul(i, down), code.mul(j, across)), index(2))])
 
     def splat(value: Any) -> Any:
-        first = code.insert_element(ir.VectorType(value.type, _LANES)(None), value, index(0))
-        return code.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), _LANES)(None))
+        first = code.insert_element(ir.VectorType(value.type, lanes)(None), value, index(0))
+        return code.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), lanes)(None))
 
     def load(pointer: Any) -> Any:
-        return call(f"masked.load.v{_LANES}f32.p0", floats, pointer, ir.IntType(32)(4), inside, floats(None))
+        return call(f"masked.load.v{lanes}f32.p0", floats, pointer, ir.IntType(32)(4), inside, floats(None))
 
     # Lanes past the last column are masked. Rows past the last repeat it, and so store the same sum again.
-    inside = code.icmp_signed("<", ir.VectorType(index, _LANES)(list(range(_LANES))), splat(code.sub(columns, column)))
+    inside = code.icmp_signed("<", ir.VectorType(index, lanes)(list(range(lanes))), splat(code.sub(columns, column)))
+    inside = inside if masked else inside.type([1] * lanes)  # LLVM then uses plain loads and stores
     last = code.sub(rows, index(1))
-    mine = [call("smin.i64", index, code.add(row, index(i)), last) for i in range(_ROWS)]
+    mine = [call("smin.i64", index, code.add(row, index(i)), last) for i in range(height)]
     sums = [cgutils.alloca_once_value(code, load(address(out, i, column))) for i in mine]
     with cgutils.for_range(code, cgutils.unpack_tuple(code, right.shape)[0]) as loop:
         vector = load(address(right, loop.index, column))
         for i, total in zip(mine, sums, strict=True):
             factor = splat(code.load(address(left, i, loop.index)))
-            code.store(call(f"fmuladd.v{_LANES}f32", floats, factor, vector, code.load(total)), total)
+            code.store(call(f"fmuladd.v{lanes}f32", floats, factor, vector, code.load(total)), total)
     for i, total in zip(mine, sums, strict=True):
         operands = code.load(total), address(out, i, column), ir.IntType(32)(4), inside
-        call(f"masked.store.v{_LANES}f32.p0", ir.VoidType(), *operands)
+        call(f"masked.store.v{lanes}f32.p0", ir.VoidType(), *operands)
