@@ -12,9 +12,11 @@ from pydantic import BaseModel
 
 from dinrec.embeddings.config import EmbeddingsConfig
 from dinrec.inputs.config import DataConfig, EventsConfig, Feature, HistoryConfig, SourceConfig
-from dinrec.models.config import DPNConfig, ModelConfig
+from dinrec.models.config import ModelConfig
+from dinrec.models.registry import ENCODERS, HEADS
 from dinrec.trainer.job.config import TrainConfig
 
+PARTS = {name: registry[name] for registry in (ENCODERS, HEADS) for name in registry.built_in}
 SECTIONS = {
     "`[data]`": DataConfig,
     "`[events]`": EventsConfig,
@@ -22,7 +24,7 @@ SECTIONS = {
     "Each of `[features]`": Feature,
     "Each of `[histories]`": HistoryConfig,
     "`[model]`": ModelConfig,
-    "`[model.dpn]`": DPNConfig,
+    **{f"`[model.{name}]`": part for name, part in PARTS.items() if part.model_fields},
     "`[embeddings]`": EmbeddingsConfig,
     "`[train]`": TrainConfig,
 }
@@ -34,7 +36,8 @@ value is TOML, and a bare word is a string. Paths are relative to the job file. 
 
 def rows(section: type[BaseModel]) -> Iterator[str]:
     for statement, after in pairwise(ast.parse(inspect.getsource(section)).body[0].body):
-        if isinstance(statement, ast.AnnAssign) and isinstance(after, ast.Expr):
+        is_documented = isinstance(statement, ast.AnnAssign) and isinstance(after, ast.Expr)
+        if is_documented and statement.target.id in section.model_fields:
             field = section.model_fields[statement.target.id]
             default = (
                 "required" if field.is_required() else "" if field.default is None else f"`{json.dumps(field.default)}`"

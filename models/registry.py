@@ -58,19 +58,19 @@ Registered = TypeVar("Registered", bound=type)
 class Registry(Generic[Config]):
     def __init__(self, package: str, aliases: Mapping[str, str]) -> None:
         self._package, self._aliases = package, aliases
-        self._built_in = [module.name for module in pkgutil.iter_modules(import_module(package).__path__)]
+        self.built_in = [module.name for module in pkgutil.iter_modules(import_module(package).__path__)]
         self._configs: dict[str, type[Config]] = {}
 
     def names(self) -> list[str]:
-        return sorted({*self._aliases, *self._built_in, *self._configs})
+        return sorted({*self._aliases, *self.built_in, *self._configs})
 
     def added(self) -> list[str]:
         """The names that a user's script has registered."""
-        return [name for name in self._configs if name not in self._built_in]
+        return [name for name in self._configs if name not in self.built_in]
 
     def __getitem__(self, name: str) -> type[Config]:
         name = self._aliases.get(name, name)
-        if name in self._built_in:
+        if name in self.built_in:
             import_module(f"{self._package}.{name}")
         return self._configs[name]
 
@@ -82,7 +82,7 @@ class Registry(Generic[Config]):
 
             is_built_in = config.__module__ == f"{self._package}.{name}"
             others = [other for registry in REGISTRIES if registry is not self for other in registry.names()]
-            if not is_built_in and name in (*self._built_in, *self._aliases, *others, *ModelConfig.model_fields):
+            if not is_built_in and name in (*self.built_in, *self._aliases, *others, *ModelConfig.model_fields):
                 raise ValueError(f"{name!r} already has a meaning under [model]; choose another name")
             self._configs[name] = config
             return config
