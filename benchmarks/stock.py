@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import cycle
 
 import numpy as np
+import pyarrow as pa
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -23,16 +24,27 @@ FEATURES = {"item": ["item", "items"], "category": ["category", "categories"], "
 KEYS = [key for keys in FEATURES.values() for key in keys]
 
 
+def on_device(table: pa.Table, ranks: Ranks) -> dict[str, Tensor]:
+    arrays = {name: np.array(table[name]) for name in ("user", "item", "category")}
+    arrays |= {name: np.array(table[name].combine_chunks().flatten()) for name in ("items", "categories")}
+    arrays["lengths"] = np.array(table["items"].combine_chunks().value_lengths())
+    arrays["label"] = np.array(table["label"], np.float32)
+    return {name: torch.tensor(array, device=ranks.device) for name, array in arrays.items()}
+
+
 def batches_on_device(shape: Shape, ranks: Ranks) -> list[dict[str, Tensor]]:
-    batches = []
-    for seed in range(8):
-        table = impressions(shape, shape.batch_size, seed)[ranks.share.of(shape.batch_size)]
-        arrays = {name: np.array(table[name]) for name in ("user", "item", "category")}
-        arrays |= {name: np.array(table[name].combine_chunks().flatten()) for name in ("items", "categories")}
-        arrays["lengths"] = np.array(table["items"].combine_chunks().value_lengths())
-        arrays["label"] = np.array(table["label"], np.float32)
-        batches.append({name: torch.tensor(array, device=ranks.device) for name, array in arrays.items()})
-    return batches
+    mine = ranks.share.of(shape.batch_size)
+    return [on_device(impressions(shape, shape.batch_size, seed)[mine], ranks) for seed in range(8)]
+
+
+def keyed(batch: dict[str, Tensor], shape: Shape) -> dict[str, Tensor]:
+    """With what a KeyedJaggedTensor and padding need."""
+    lengths = batch["lengths"]
+    return batch | {
+        "values": torch.cat([batch[key] for key in KEYS]),
+        "all_lengths": torch.cat([torch.ones_like(lengths) if key in FEATURES else lengths for key in KEYS]),
+        "mask": torch.arange(shape.max_length, device=lengths.device) < lengths.unsqueeze(1),
+    }
 
 
 class Dice(nn.Module):
@@ -78,20 +90,23 @@ def sharded_tables(shape: Shape, ranks: Ranks) -> nn.Module:
     return DistributedModelParallel(tables, device=ranks.device, plan=plan, sharders=[sharder])
 
 
-def steps(shape: Shape, ranks: Ranks, *, padded: bool, compiled: bool, graphs: bool) -> Iterator[object]:
+def steps(
+    shape: Shape,
+    ranks: Ranks,
+    *,
+    padded: bool,
+    compiled: bool,
+    graphs: bool,
+    batches: Iterator[dict[str, Tensor]] | None = None,
+) -> Iterator[object]:
+    """By default on eight batches in turn, which lie on the device already."""
     tables, tower = sharded_tables(shape, ranks), Tower(padded).to(ranks.device)
     adam = torch.optim.Adam(tower.parameters(), fused=True)
     if compiled:
         tower.compile(dynamic=not padded, mode="reduce-overhead" if graphs else None)
     if ranks.size > 1:
         tower = nn.parallel.DistributedDataParallel(tower)
-    batches = batches_on_device(shape, ranks)
-    for batch in batches:
-        ones = torch.ones_like(batch["lengths"])
-        batch["values"] = torch.cat([batch[key] for key in KEYS])
-        batch["all_lengths"] = torch.cat([ones if key in FEATURES else batch["lengths"] for key in KEYS])
-        batch["mask"] = torch.arange(shape.max_length, device=ranks.device) < batch["lengths"].unsqueeze(1)
-    for batch in cycle(batches):
+    for batch in batches or cycle([keyed(batch, shape) for batch in batches_on_device(shape, ranks)]):
         counts = [len(batch[key]) for key in KEYS]
         found = tables(KeyedJaggedTensor(KEYS, batch["values"], lengths=batch["all_lengths"], length_per_key=counts))
         candidate, events = (

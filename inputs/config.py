@@ -42,7 +42,7 @@ class SourceConfig(Section):
     """How files are read. Text files need these keys only where they are ambiguous."""
 
     SECTION: ClassVar[str]
-    PATHS: ClassVar[tuple[str, ...]]
+    PATHS: ClassVar[tuple[str, ...]] = ()
     """The keys that name data files. The first is required."""
 
     columns: list[str] | None = None

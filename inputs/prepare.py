@@ -5,8 +5,9 @@ import logging
 import os
 import shutil
 import weakref
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -19,15 +20,16 @@ from dinrec.inputs.fields.encoding import Encoding, learnt_files
 from dinrec.inputs.fields.fitting import Earlier, Fitting
 from dinrec.inputs.reading.files import Data, File, as_table, find
 from dinrec.inputs.sources.choice import source_of
-from dinrec.inputs.storage.cache import cache_folder, fingerprint
+from dinrec.inputs.storage.cache import cache_folder, fingerprint, identity_of
 from dinrec.inputs.storage.checksums import Checksums, Damaged, digest_of, read_seal, seal, verify
-from dinrec.inputs.storage.drafts import scratch_in
+from dinrec.inputs.storage.drafts import Draft, scratch_in
 from dinrec.inputs.storage.split import Split
+from dinrec.inputs.system.workers import ALONE, WorkerLost, Workers
 
-CACHE_VERSION = 4
+CACHE_VERSION = 5
 log = logging.getLogger("dinrec")
 
-_DIGEST, _IN_USE = "encoding.digest", "in-use"
+_DIGEST, _IN_USE, _DRAFT = "encoding.digest", "in-use", "draft-"
 
 
 @dataclass(frozen=True)
@@ -51,29 +53,35 @@ class Prepared:
         }
 
 
-def prepare(schema: Schema, earlier: Earlier | None = None) -> Prepared:
+def prepare(schema: Schema, earlier: Earlier | None = None, workers: Workers = ALONE) -> Prepared:
     """Encode the job's files, or reuse the cached result if neither they nor their meaning changed.
 
-    Of several processes that share a cache, one does the work and the others wait for it. What the checks found is
-    kept with the result, so accepting it takes no second pass.
+    All `workers` make this call, and those that see the same cache share the work. Other jobs wait for them. What the
+    checks found is kept with the result, so accepting it takes no second pass.
     """
-    files = {key: find(paths) for key, paths in schema.source.paths().items()}
     cache = cache_folder(schema.source.cache)
     meaning = schema.with_source(accept=[]).model_dump(mode="json", include=set(Schema.model_fields))
     home = cache / fingerprint([CACHE_VERSION, meaning])
-    stamps = fingerprint({name: [file.stamp() for file in found] for name, found in files.items()})
+    files, stamps = workers.on_leader(lambda: _find_files(schema))
     try:
         home.mkdir(parents=True, exist_ok=True)
-        with FileLock(home / "lock"):
-            folder = _entry(home, stamps, earlier)
-            if not _is_whole(folder):
-                _rebuild(schema, files, folder, earlier)
+        team = workers.team(identity_of(home)) if workers.size > 1 else workers
+        with FileLock(home / "lock") if team.leads else nullcontext():
+            folder = home / team.on_leader(lambda: _entry(home, stamps, earlier).name)
+            if not team.on_leader(lambda: _is_whole(folder)):
+                _rebuild(schema, files, folder, earlier, team)
             refuse(load_findings(folder), schema)
             encoding = Encoding(folder / "encoding", schema)
             weakref.finalize(encoding, os.close, _hold(folder, fcntl.LOCK_SH))
             return Prepared(encoding, source_of(schema).open_splits(folder, encoding))
     except OSError as error:
         raise UserError(f"can't keep encoded data in {cache}; set `cache` to another folder: {error}") from error
+
+
+def _find_files(schema: Schema) -> tuple[dict[str, list[File]], str]:
+    """With a name that changes whenever one of them does."""
+    files = {key: find(paths) for key, paths in schema.source.paths().items()}
+    return files, fingerprint({key: [file.stamp() for file in found] for key, found in files.items()})
 
 
 def keep_table(table: Data, cache: str | None) -> str:
@@ -108,20 +116,42 @@ def _is_whole(folder: Path) -> bool:
     return True
 
 
-def _rebuild(schema: Schema, files: dict[str, list[File]], folder: Path, earlier: Earlier | None) -> None:
-    log.info("Encoding the data into %s", folder.parent)
-    draft = folder.with_name("draft")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir()
+def _rebuild(
+    schema: Schema, files: dict[str, list[File]], folder: Path, earlier: Earlier | None, team: Workers
+) -> None:
+    """The draft is named for its files, and stays unless those have a mistake or the disk is full."""
+    draft = folder.with_name(f"{_DRAFT}{folder.name}")
+    if team.leads:
+        log.info("%s the data into %s", "Going on encoding" if draft.exists() else "Encoding", folder.parent)
+        for other in set(folder.parent.glob(f"{_DRAFT}*")) - {draft}:
+            shutil.rmtree(other, ignore_errors=True)
     try:
-        fitting = Fitting(schema, draft / "encoding", earlier)
-        findings = source_of(schema).build(files, fitting, draft)
-        save_findings(findings, draft)
-        (draft / _DIGEST).write_text(digest_of(learnt_files(draft / "encoding")))
-        seal(draft)
-        draft.rename(folder)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        team.run(partial(_build, schema, files, draft, earlier), source_of(schema).most_workers(files))
+    except (UserError, OSError) as error:
+        if team.leads and not isinstance(error, WorkerLost):
+            shutil.rmtree(draft, ignore_errors=True)
+        raise
+    team.on_leader(lambda: _publish(draft, folder))
+
+
+def _build(schema: Schema, files: dict[str, list[File]], folder: Path, earlier: Earlier | None, team: Workers) -> None:
+    files = team.on_leader(lambda: files)  # A forked worker can't use its parent's connections, and gets new ones so.
+    draft = Draft(folder, team)
+    fitting = Fitting(schema, folder / "encoding", draft.scratch, earlier)
+    findings = source_of(schema).build(files, fitting, draft)
+
+    def finish() -> None:
+        save_findings(findings, folder)
+        (folder / _DIGEST).write_text(digest_of(learnt_files(fitting.folder)))
+        shutil.rmtree(draft.scratch)
+
+    team.from_all(None)  # all are done with the scratch folder
+    team.on_leader(finish)
+    seal(folder, team)
+
+
+def _publish(draft: Path, folder: Path) -> None:
+    draft.rename(folder)
     for other in folder.parent.iterdir():
         if other.is_dir() and other != folder:
             with suppress(OSError):  # a job still uses it

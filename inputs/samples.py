@@ -1,6 +1,6 @@
 """Encoded samples as flat arrays. A chunk of a file, a whole split, a batch and a request are all `Samples`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,6 +32,10 @@ def run_starts(values: Array) -> Array:
     return starts
 
 
+def _concatenate(parts: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
 @dataclass(frozen=True)
 class Lists:
     """Jagged ids: list i of a feature is `values[feature][offsets[i]:offsets[i + 1]]`."""
@@ -61,9 +65,10 @@ class Lists:
         offsets = self.offsets[min(start, len(self)) : stop + 1]
         return Lists(offsets - offsets[0], {name: ids[offsets[0] : offsets[-1]] for name, ids in self.values.items()})
 
-    def followed_by(self, other: "Lists") -> "Lists":
-        values = {name: np.concatenate([ids, other.values[name]]) for name, ids in self.values.items()}
-        return Lists(offsets_of(np.concatenate([self.lengths, other.lengths])), values)
+    @staticmethod
+    def concatenate(parts: Sequence["Lists"]) -> "Lists":
+        offsets = offsets_of(np.concatenate([part.lengths for part in parts]))
+        return Lists(offsets, _concatenate([part.values for part in parts]))
 
 
 @dataclass(frozen=True)
@@ -90,6 +95,24 @@ class Samples:
         count = len(numbers)
         label, weight, group = np.zeros(count, np.float32), np.ones(count, np.float32), np.zeros(count, np.uint64)
         return Samples(ids, bags, numbers, {}, np.arange(count), label, weight, group)
+
+    @staticmethod
+    def concatenate(parts: Sequence["Samples"]) -> "Samples":
+        """Of at least one part. No request spans two of them."""
+        if len(parts) == 1:
+            return parts[0]
+        first = parts[0]
+        return Samples(
+            ids=_concatenate([part.ids for part in parts]),
+            bags={name: Lists.concatenate([part.bags[name] for part in parts]) for name in first.bags},
+            numbers=np.concatenate([part.numbers for part in parts]),
+            histories={name: Lists.concatenate([part.histories[name] for part in parts]) for name in first.histories},
+            owner=np.cumsum(np.concatenate([run_starts(part.owner) for part in parts])) - 1,
+            label=np.concatenate([part.label for part in parts]),
+            weight=np.concatenate([part.weight for part in parts]),
+            group=np.concatenate([part.group for part in parts]),
+            pointers=_concatenate([part.pointers for part in parts]),
+        )
 
     def __len__(self) -> int:
         return len(self.label)
@@ -141,6 +164,19 @@ class Samples:
     def history_lengths(self, history: str) -> Array:
         """[B] the number of events that each candidate sees."""
         return self.histories[history].lengths[self.owner]
+
+    def with_ids(self, change: Callable[[str, Array], Array]) -> "Samples":
+        """With each array of ids replaced by what `change` makes of its feature and it."""
+
+        def changed(lists: Lists) -> Lists:
+            return Lists(lists.offsets, {feature: change(feature, ids) for feature, ids in lists.values.items()})
+
+        return replace(
+            self,
+            ids={name: change(name, ids) for name, ids in self.ids.items()},
+            bags={name: changed(bag) for name, bag in self.bags.items()},
+            histories={name: changed(history) for name, history in self.histories.items()},
+        )
 
     def lookups(self, feature: str) -> Iterator[tuple[Array, Lists | None]]:
         """Each array that holds ids of `feature`, with the lists that it belongs to, if any."""

@@ -84,15 +84,21 @@ def init(
 
 
 @app.command()
-def prepare(job_file: JobFile, settings: Settings = None) -> None:
-    """Encode a job's data ahead of training, and sum it up. This needs no GPU."""
-    from rich.console import Console
-
-    from dinrec.inputs.summary import summarise
+def prepare(
+    job_file: JobFile,
+    processes: Annotated[
+        int | None, typer.Option("--nproc", min=1, max=256, help="Workers on this machine; one per core if unset.")
+    ] = None,
+    settings: Settings = None,
+) -> None:
+    """Encode a job's data ahead of training, and sum it up. This needs no GPU, and also runs under torchrun."""
+    from dinrec.launch.prepare import local_workers, prepare_and_show, prepare_as_rank
     from dinrec.trainer.job.loading import parse_overrides
-    from dinrec.trainer.run.folder import prepare_job
 
-    Console().print(*summarise(prepare_job(trainer.load_job(job_file, parse_overrides(settings or [])))))
+    job = trainer.load_job(job_file, parse_overrides(settings or []))
+    if "RANK" in os.environ:
+        prepare_as_rank(job)
+    prepare_and_show(job, local_workers(processes))
 
 
 @app.command()
@@ -105,13 +111,15 @@ def train(
     settings: Settings = None,
 ) -> None:
     """Train a job."""
+    from dinrec.launch.prepare import local_workers
     from dinrec.trainer.job.loading import parse_overrides
     from dinrec.trainer.run.folder import Run, prepare_job
 
     job = trainer.load_job(job_file, parse_overrides(settings or []))
     job = Run(out).continuing(job)
     Run(out).check(job)
-    prepare_job(job, Run(out))
+    if "RANK" not in os.environ:  # Under torchrun, the ranks prepare it together.
+        prepare_job(job, Run(out), local_workers(None))
     _launch(partial(_call, "train", job, out), ranks)
 
 

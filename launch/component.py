@@ -1,4 +1,4 @@
-"""The torchx component `dinrec.train`."""
+"""The torchx components `dinrec.train` and `dinrec.prepare`."""
 
 # torchx reads the signature below as text, and understands only the older way to write these types.
 # ruff: noqa: UP006, UP035, UP045
@@ -12,6 +12,7 @@ from torchx import specs
 _CPUS_PER_GPU, _MB_PER_GPU = 5, 20_480
 _CPUS_WITHOUT_GPUS, _MB_WITHOUT_GPUS = 2, 8192
 _SECONDS_TO_SAVE = 600
+_MB_PER_WORKER = 2048
 
 
 def train(
@@ -67,10 +68,59 @@ def train(
         memMB=memMB or _MB_PER_GPU * gpu or _MB_WITHOUT_GPUS,
         env=torchrun | (env or {}),
         mounts=mounts,
-        # Volcano counts the first start as a retry. A component isn't told its scheduler, so the others get one more.
-        max_retries=max_retries + 1 if max_retries else 0,
+        max_retries=_starts(max_retries),
         rdzv_port=rdzv_port,
     )
+
+
+def prepare(
+    config: str,
+    j: str = "1x1",
+    set: str = "",
+    image: str = "dinrec:latest",
+    memMB: int = 0,
+    env: Optional[Dict[str, str]] = None,
+    mounts: Optional[List[str]] = None,
+    max_retries: int = 0,
+    rdzv_port: int = 29500,
+) -> specs.AppDef:
+    """Encode a dinrec job's data on CPU nodes, into a `cache` that all of them and the training nodes share.
+
+    Args:
+        config: the job's TOML file, as every node sees it
+        j: NODESxWORKERS, where each worker gets a core
+        set: changes to the job, such as data.cache=/shared/cache
+        image: the container image, for schedulers that use one
+        memMB: memory per node, in MB; 0 means 2048 for each worker
+        env: environment variables, such as A=1,B=2
+        mounts: volumes, such as type=volume,src=cache,dst=/cache
+        max_retries: how often the scheduler starts a failed job again, at least; it goes on from its finished parts
+        rdzv_port: the port on the first node where several nodes meet
+
+    Returns:
+        The job, for any scheduler.
+    """
+    _, _, workers, _ = torchx.components.dist.parse_nnodes(j)
+    return torchx.components.dist.ddp(
+        "prepare",
+        config,
+        *(f"--set={setting}" for setting in _split_settings(set)),
+        m="dinrec.launch",
+        name="dinrec-prepare",
+        j=j,
+        image=image,
+        cpu=workers,
+        memMB=memMB or _MB_PER_WORKER * workers,
+        env=env,
+        mounts=mounts,
+        max_retries=_starts(max_retries),
+        rdzv_port=rdzv_port,
+    )
+
+
+def _starts(retries: int) -> int:
+    """Volcano counts the first start as a retry. A component isn't told its scheduler, so the others get one more."""
+    return retries + 1 if retries else 0
 
 
 def _split_settings(text: str) -> list[str]:

@@ -64,6 +64,8 @@ class ModelConfig(Settings):
         for key, registry in (("name", ENCODERS), ("head", HEADS)):
             if given.get(key) in registry.added():  # it may have required settings, and pickles with its class
                 sections.setdefault(given[key], {})
+            elif isinstance(given.get(key), str) and not part_config(given[key]):
+                sections.pop(given[key], None)  # the unknown name is the mistake to show
         # Validating them as one model gives each mistake its whole dotted key.
         fields: dict[str, Any] = {name: (config, ...) for name in sections if (config := part_config(name))}
         parts = dict(create_model("Parts", __base__=Settings, **fields).model_validate(sections))

@@ -12,7 +12,7 @@ import torch.multiprocessing
 
 from dinrec.trainer.distributed.ranks import connect
 
-multiprocessing.set_forkserver_preload(["dinrec.trainer.training.loop", "pytest"])
+multiprocessing.set_forkserver_preload(["dinrec.trainer.training.loop", "dinrec.inputs.sources.rows.build", "pytest"])
 GPUS = torch.cuda.device_count()
 GPU = GPUS > 0
 START = "spawn" if GPU else "forkserver"

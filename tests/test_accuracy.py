@@ -5,12 +5,11 @@ import pyarrow as pa
 import pytest
 
 from benchmarks import patterns
-from dinrec.inputs.raw import raw_from_row, row_of
 from dinrec.inputs.reading.files import files_of
 from dinrec.launch.clicks import click_log, write_click_job
 from dinrec.trainer import load_job, train
 from dinrec.trainer.evaluation.evaluate import held_out_rows, opened
-from dinrec.trainer.evaluation.explain import explain_sample
+from dinrec.trainer.evaluation.explain import explain_sample, row_of
 from dinrec.trainer.run.folder import Run
 
 QUICK = {"model.dim": 16, "train.compile": True}
@@ -58,10 +57,12 @@ def test_dpn_finds_planted_patterns_that_din_cannot(tmp_path):
     )
     assert dpn > 0.9 > 0.7 > din
     run, found, cleaned = Run(tmp_path / "dpn"), [], []
-    with opened(run) as scorer:
-        chunks, job = list(held_out_rows(run, scorer.encoding)), run.job()
+    with opened(run) as evaluator:
+        chunks, job = list(held_out_rows(run, evaluator)), run.job()
         for row, planted in enumerate(patterns.planted_rows(60, seed=2)["run"].to_pylist()):
-            shown = explain_sample(scorer, row_of(chunks, row), raw_from_row(files_of(job.data.test), job, row))
+            sample = row_of(chunks, row)
+            (raw,) = evaluator.featurizer.raw_ids(files_of(job.data.test), {row: sample})
+            shown = explain_sample(evaluator.model, sample, raw)
             matching = [pattern for pattern in shown["patterns"] if pattern["retrieved"][-1] == planted[-1]]
             found.append(bool(matching))
             cleaned += [pattern["kept"] == planted for pattern in matching]

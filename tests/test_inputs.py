@@ -18,7 +18,7 @@ from dinrec.inputs.loader import Loader, Share
 from dinrec.inputs.prepare import prepare
 from dinrec.inputs.reading import chunk, columns, files
 from dinrec.inputs.sources.rows.parsing import parse_files
-from dinrec.inputs.storage import store
+from dinrec.inputs.storage import shuffle
 from dinrec.trainer import load_job
 from jobs import changed, command, rows, write_job
 
@@ -123,7 +123,7 @@ def test_popular_ids_spread_over_the_rows(tmp_path):
 
 
 def test_the_result_is_the_same_however_the_rows_are_cut_into_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "_SHUFFLE_BYTES", 4000)
+    monkeypatch.setattr(shuffle, "_BLOCK_BYTES", 4000)
     table = rows(400)
     whole = prepared(tmp_path / "whole", train=table).digests()
     (parts := tmp_path / "cut" / "parts").mkdir(parents=True)
@@ -136,7 +136,7 @@ def test_the_result_is_the_same_however_the_rows_are_cut_into_files(tmp_path, mo
 
 @pytest.mark.parametrize(("count", "batch_size", "ranks"), [(1, 8, 3), (1000, 256, 3), (1003, 1000, 4), (77, 1, 2)])
 def test_each_row_is_used_once_an_epoch_whatever_the_ranks(tmp_path, monkeypatch, count, batch_size, ranks):
-    monkeypatch.setattr(store, "_SHUFFLE_BYTES", 9000)
+    monkeypatch.setattr(shuffle, "_BLOCK_BYTES", 9000)
     data = prepared(tmp_path, train=changed(rows(count), user=range(count)))
     loaders = [Loader(data, batch_size, 3, share) for share in (Share(), *(Share(r, ranks) for r in range(ranks)))]
     epochs = [[], []]
@@ -156,7 +156,7 @@ def test_each_row_is_used_once_an_epoch_whatever_the_ranks(tmp_path, monkeypatch
 
 
 def test_a_sorted_file_is_shuffled_well(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "_SHUFFLE_BYTES", 100_000)
+    monkeypatch.setattr(shuffle, "_BLOCK_BYTES", 100_000)
     count = 20_000
     table = changed(
         rows(100).take(np.arange(count) % 100), label=np.arange(count) >= count / 2, user=np.arange(count) // 40

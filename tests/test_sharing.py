@@ -1,19 +1,22 @@
 """Rows that repeat a history are stored, shuffled and trained as requests."""
 
 from itertools import pairwise
+from unittest.mock import patch
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dinrec.inputs.loader import Loader, Share
 from dinrec.inputs.prepare import prepare
 from dinrec.inputs.reading import chunk
 from dinrec.inputs.samples import Lists, Samples, offsets_of
-from dinrec.inputs.storage import store
-from dinrec.inputs.storage.sharing import MAX_CANDIDATES, RequestFinder, sharing_histories
+from dinrec.inputs.sources.rows import tasks
+from dinrec.inputs.storage import shuffle
+from dinrec.inputs.storage.sharing import MAX_CANDIDATES, sharing_histories
 from dinrec.trainer import evaluate, load_job, train
 from jobs import changed, rows, slates, write_job
 
@@ -54,20 +57,30 @@ def test_equal_neighbours_share_their_histories_through_take_and_between(runs, s
     assert histories_of(shared.take(np.arange(len(histories))[::-3])) == histories[::-3]
 
 
-@given(RUNS, st.lists(st.integers(0, 200), max_size=6))
-def test_requests_are_the_same_wherever_chunks_end(runs, cuts):
+@settings(max_examples=12)
+@given(RUNS.filter(bool), st.lists(st.integers(0, 200), max_size=6))
+def test_requests_are_runs_of_equal_histories_wherever_files_end(tmp_path_factory, runs, cuts):
     histories = [history for history, count in runs for _ in range(count)]
     expected, size = [], 0
     for i, history in enumerate(histories):
         expected.append(histories[i - 1 : i] != [history] or not any(history) or size == MAX_CANDIDATES)
         size = 1 if expected[-1] else size + 1
-    finder, edges = RequestFinder(), [0, *sorted(cuts), 200]
-    found = [finder.starts(samples_of(histories[start:stop])) for start, stop in pairwise(edges)]
-    assert np.concatenate(found).tolist() == expected
+    clicked, bought = (pa.array(side, pa.list_(pa.int64())) for side in zip(*histories, strict=True))
+    table = changed(rows(len(histories)), clicked=clicked, clicked_category=clicked, bought=bought)
+    job_file = write_job(tmp_path_factory.mktemp("runs"))
+    for number, (start, stop) in enumerate(pairwise([0, *sorted(cuts), 200])):
+        pq.write_table(table[start:stop], job_file.with_name(f"part-{number}.parquet"))
+    with patch.object(tasks, "TASK_BYTES", 1), patch.object(shuffle, "_BLOCK_BYTES", 1000):
+        data = prepare(
+            load_job(job_file, {"data.train": "part-*.parquet", "data.valid": "part-*.parquet", "data.accept": "all"})
+        )
+    train_owner, valid_owner = (data.splits[name].samples.owner for name in ("train", "valid"))
+    assert valid_owner.tolist() == (np.cumsum(expected) - 1).tolist()
+    assert sorted(np.bincount(train_owner)) == sorted(np.bincount(valid_owner))
 
 
 def test_a_store_holds_each_history_once_and_an_epoch_each_row(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "_SHUFFLE_BYTES", 9000)
+    monkeypatch.setattr(shuffle, "_BLOCK_BYTES", 9000)
     job_file = write_job(tmp_path, changed(slates(1003, 0), user=range(1003)))
     shared, copied = (prepare(load_job(job_file, {"data.share_histories": flag})) for flag in (True, False))
     assert len(shared.splits["train"].events("clicks")["item"]) < 0.4 * len(
@@ -111,9 +124,9 @@ def test_one_users_many_rows_spread_over_the_batches(tmp_path):
 def test_sharing_changes_no_loss_or_metric_of_the_same_batch(tmp_path):
     """One batch holds all rows. Ids are hashed, since which ids are hidden follows a row's place in the store."""
     job_file = write_job(tmp_path, slates(251, 0), slates(80, 1), slates(80, 2))
-    settings = {f"features.{name}.hash": 101 for name in ("item", "tags", "category")} | {"train.batch_size": 251}
+    hashed = {f"features.{name}.hash": 101 for name in ("item", "tags", "category")} | {"train.batch_size": 251}
     shared, copied = (
-        train(load_job(job_file, settings | {"data.share_histories": flag}), tmp_path / str(flag))
+        train(load_job(job_file, hashed | {"data.share_histories": flag}), tmp_path / str(flag))
         for flag in (True, False)
     )
     assert shared["test"] == pytest.approx(copied["test"], abs=1e-5)

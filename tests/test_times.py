@@ -14,7 +14,6 @@ from dinrec.inputs.prepare import prepare
 from dinrec.inputs.reading.files import files_of
 from dinrec.inputs.sources.choice import source_of
 from dinrec.inputs.sources.events import carrying
-from dinrec.serving.request import Requests
 from dinrec.trainer import evaluate, train
 from jobs import START, clicks, log_job
 
@@ -112,16 +111,16 @@ def test_a_given_history_is_sorted_and_cut_at_each_candidates_time(tmp_path):
     times = [START + step**2 for step in range(12)]
     job = log_job(one_user(times), tmp_path, ages=True, max_length=4)
     data, order = prepare(job), np.random.default_rng(0).permutation(12).tolist()
-    requests, history = Requests(job, data.encoding), {"item": order, "time": [times[i] for i in order]}
+    requests, history = source_of(job).featurizer(data.encoding), {"item": order, "time": [times[i] for i in order]}
     asked = [times[9], times[2], times[2] + 1, START]
-    samples = requests.encode(history, [{"item": 3, "time": 1000 * time} for time in asked], {})
+    samples = requests.request(history, [{"item": 3, "time": 1000 * time} for time in asked], {})
     seen = [[i for i in range(12) if times[i] < time][-4:] for time in asked]
     assert events_of(samples, "item") == [rows_of(data, "item", items) for items in seen]
     ages = [[int(1 + 2 * np.log2(1 + t - times[i])) for i in items] for t, items in zip(asked, seen, strict=True)]
     assert events_of(samples, "(age)") == ages
-    assert events_of(requests.encode({"item": [], "time": []}, [{"item": 3, "time": START}], {}), "item") == [[]]
+    assert events_of(requests.request({"item": [], "time": []}, [{"item": 3, "time": START}], {}), "item") == [[]]
     for given in (history, None):  # without a time, ages count from the log's end
-        assert events_of(requests.encode(given, [{"item": 3}], {"user": 1}), "(age)") == [[12, 11, 9, 1]]
+        assert events_of(requests.request(given, [{"item": 3}], {"user": 1}), "(age)") == [[12, 11, 9, 1]]
 
 
 def day(number, users, items):

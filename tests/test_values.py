@@ -23,7 +23,7 @@ from dinrec.inputs.reading import columns
 from dinrec.inputs.reading.chunk import Chunk
 from dinrec.inputs.reading.files import files_of
 from dinrec.inputs.sources.choice import source_of
-from dinrec.inputs.sources.rows.parsing import parse_chunk, parse_files
+from dinrec.inputs.sources.rows.parsing import parse_files, parse_rows
 
 SCHEMA = Schema.model_validate(
     {
@@ -257,12 +257,15 @@ def test_words_in_lists_stay_whole(cells, expected):
 def test_na_is_an_event_only_where_it_is_a_candidate():
     for item, events in (("NA", [key("NA")]), ("US", [])):
         rows = pa.record_batch({"item": [item, "CA"], "tags": ["", ""], "clicked": ["NA", "US|CA"], "price": [1, 1]})
-        assert understood(parse_chunk(SCHEMA, False, Chunk(rows, "file", SourceConfig())))[0][2] == events
+        assert (
+            understood(parse_rows(Chunk(rows, "file", SourceConfig()), SCHEMA, labelled=False).gather(SCHEMA))[0][2]
+            == events
+        )
 
 
 def test_genres_that_are_one_id_in_the_candidate_are_one_in_its_history():
     rows = pa.record_batch({"item": ["a|b"], "tags": [""], "clicked": ["a|b^c|d"], "price": [1]})
-    parsed = parse_chunk(SCHEMA, False, Chunk(rows, "file", SourceConfig(list_separator="^")))
+    parsed = parse_rows(Chunk(rows, "file", SourceConfig(list_separator="^")), SCHEMA, labelled=False).gather(SCHEMA)
     assert understood(parsed)[0][2] == [key("a|b"), key("c|d")]
 
 

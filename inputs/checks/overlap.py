@@ -10,6 +10,7 @@ from dinrec.inputs.fields.keys import locate
 from dinrec.inputs.samples import Array, Lists, Samples
 from dinrec.inputs.storage.split import CHUNK_ROWS
 from dinrec.inputs.storage.store import Store
+from dinrec.inputs.system.workers import Workers
 
 _PROBES = 2000
 _FILTER_BITS = 18
@@ -17,14 +18,14 @@ _LEAST_ROWS, _LEAST_SHARE, _DEVIATIONS = 8, 0.02, 5
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def trained_on(stores: dict[str, Store]) -> Iterator[Finding]:
+def trained_on(stores: dict[str, Store], workers: Workers) -> Iterator[Finding]:
     """Rows with few features repeat by nature, so the yardstick is how often training rows repeat each other."""
     if len(stores) == 1:
         return
     probes = {name: _probes(store) for name, store in stores.items() if name != "train"}
     probes["train"] = _hashes(stores["train"].samples.between(0, _PROBES))  # it is shuffled
     sought = np.unique(np.concatenate(list(probes.values())))
-    counts = _occurrences(sought, stores["train"])
+    counts = np.sum(workers.from_all(_occurrences(sought, stores["train"], workers)), 0)
     copies = {name: counts[np.searchsorted(sought, hashes)] for name, hashes in probes.items()}
     repeats = copies.pop("train") > 1
     for name, found in copies.items():
@@ -53,13 +54,14 @@ def _probes(store: Store) -> Array:
     return np.concatenate([_hashes(samples)[samples.weight > 0] for samples in pieces])
 
 
-def _occurrences(sought: Array, train: Store) -> Array:
-    """How many training rows have each of these sorted hashes. A table of their top bits spares most rows a search."""
+def _occurrences(sought: Array, train: Store, workers: Workers) -> Array:
+    """How many of this worker's rows have each sorted hash. A table of their top bits spares most rows a search."""
     shift, possible = np.uint64(64 - _FILTER_BITS), np.zeros(1 << _FILTER_BITS, bool)
     possible[sought >> shift] = True
     counts = np.zeros(len(sought), np.int64)
-    for samples in train.read_only():
-        hashes = _hashes(samples)
+    for start in range(workers.rank * CHUNK_ROWS, len(train), workers.size * CHUNK_ROWS):
+        hashes = _hashes(train.samples.between(start, start + CHUNK_ROWS))
+        train.release()
         index, found = locate(sought, hashes[possible[(hashes >> shift).view(np.int64)]])
         counts += np.bincount(index[found], minlength=len(sought))
     return counts

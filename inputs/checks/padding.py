@@ -10,7 +10,7 @@ from dinrec.inputs.fields.encoding import Encoding
 from dinrec.inputs.fields.parsing import Parsed
 from dinrec.inputs.samples import Array, Lists
 
-_LISTS_LOOKED_AT = 500
+_LISTS_LOOKED_AT, _IDS_LOOKED_AT = 500, 4000
 _LEAST_RUNS, _LEAST_NEIGHBOURS = 12, 4
 _TIMES_AS_OFTEN = 20
 _LEAST_BLANK_LISTS, _SHORTEST_BLANK_LIST = 30, 8
@@ -20,7 +20,9 @@ def padded_histories(parsed: Parsed, schema: Schema, place: str, encoding: Encod
     """For one chunk of rows. Those that aren't trained on come with the `encoding` of those that are."""
     for name, history in schema.histories.items():
         # A coarse field, such as an event's type or age, has long runs by nature. The finest one has none.
-        column, feature = max(history.columns.items(), key=lambda pair: len(parsed.keys[pair[1]]))
+        column, feature = max(
+            history.columns.items(), key=lambda pair: _variety(parsed.samples.histories[name], pair[1])
+        )
         lists, candidates = parsed.samples.histories[name], parsed.samples.ids[feature]
         evidence = _runs(lists, feature, candidates, "end") or _runs(lists, feature, candidates, "begin")
         if not evidence and (blank := _blank_lists(lists, feature, candidates, history.max_length)):
@@ -31,6 +33,11 @@ def padded_histories(parsed: Parsed, schema: Schema, place: str, encoding: Encod
         if evidence:
             remedy = "Padding would count as events; write each list with its real events alone."
             yield Finding("padding", column, f"{place}: the history {column!r} is padded: {evidence}. {remedy}")
+
+
+def _variety(lists: Lists, feature: str) -> int:
+    ids = lists.values[feature]
+    return len(np.unique(ids[:: 1 + len(ids) // _IDS_LOOKED_AT]))
 
 
 def _runs(lists: Lists, feature: str, candidates: Array, side: str) -> str | None:

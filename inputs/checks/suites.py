@@ -17,6 +17,7 @@ from dinrec.inputs.fields.parsing import Parsed
 from dinrec.inputs.reading.files import File
 from dinrec.inputs.samples import Samples
 from dinrec.inputs.storage.store import Store
+from dinrec.inputs.system.workers import Workers
 
 _FOR_A_MODEL = "in the run's job.toml, and export again if you score with an export"
 
@@ -29,12 +30,18 @@ def check_chunk(parsed: Parsed, schema: Schema, place: str, encoding: Encoding |
     return findings
 
 
-def check_impressions(stores: dict[str, Store], schema: Schema, encoding: Encoding) -> Iterator[Finding]:
+def check_impressions(
+    stores: dict[str, Store], schema: Schema, encoding: Encoding, workers: Workers
+) -> Iterator[Finding]:
+    """All workers help with the one check that goes through every row. Only the leader has all findings."""
     assert schema.data
+    overlaps = list(trained_on(stores, workers))
+    if not workers.leads:
+        return
     yield from one_class_splits(stores, schema.data.label)
     yield from foreign_in_training(stores["train"].samples, schema, encoding)
     yield from leaking_features(stores["train"].samples, schema)
-    yield from trained_on(stores)
+    yield from overlaps
 
 
 def check_events(stores: dict[str, Store], schema: Schema, file: File, events: int) -> Iterator[Finding]:

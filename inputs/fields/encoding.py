@@ -1,6 +1,7 @@
 """What training learnt about raw values: vocabularies and number scales. All scoring goes through it."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -46,14 +47,19 @@ class Encoding:
         return vocabulary.counts[keys] > 0 if vocabulary.hashed else vocabulary.rows(keys) != UNSEEN
 
     def encode(self, parsed: Parsed) -> Samples:
-        """Turn ids into table rows, in place, and each number into a scaled value and a flag for "missing"."""
-        samples = parsed.samples
-        for name, keys in parsed.keys.items():
-            rows = self.vocabularies[name].rows(keys)
-            for ids, _ in samples.lookups(name):
-                ids[:] = rows.take(ids)
+        rows = {name: self.vocabularies[name].rows(keys) for name, keys in parsed.keys.items()}
+        return self.with_rows(parsed.samples, rows)
+
+    def with_rows(self, samples: Samples, rows: Mapping[str, Array]) -> Samples:
+        """Turn each code into its feature's `rows[code]`, and each number into a scaled value and a "missing" flag."""
         scaled = ((np.arcsinh(samples.numbers) - self.mean) / self.deviation).clip(-_CLIP, _CLIP)
-        return replace(samples, numbers=np.hstack([np.nan_to_num(scaled), np.isnan(scaled)], dtype=np.float32))
+        numbers = np.hstack([np.nan_to_num(scaled), np.isnan(scaled)], dtype=np.float32)
+        return replace(samples.with_ids(lambda feature, codes: rows[feature].take(codes)), numbers=numbers)
+
+    def release(self) -> None:
+        """Let go of the vocabularies' mapped pages."""
+        for vocabulary in self.vocabularies.values():
+            vocabulary.release()
 
     def hide(self, samples: Samples, dice: Array) -> None:
         """Read a few of the candidates' and bags' ids as unseen, in place, so that their row gets trained.

@@ -14,17 +14,21 @@ from dinrec.inputs.samples import Array
 
 _SMALL = 10**18
 _SMALL_AS_TEXT = r"^(0|-?[1-9][0-9]{0,17})$"
+_IN_CACHE = 1 << 14
 _NULL = np.iinfo(np.int64).min
 
 
 def scramble(numbers: Array) -> Array:
     """A one-to-one mix of 64-bit integers (the SplitMix64 finaliser)."""
-    x = numbers.astype(np.uint64)
-    x += np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        x ^= x >> np.uint64(shift)
-        x *= np.uint64(factor)
-    return x ^ (x >> np.uint64(31))
+    keys = numbers.astype(np.uint64)
+    for start in range(0, len(keys), _IN_CACHE):
+        x = keys[start : start + _IN_CACHE]
+        x += np.uint64(0x9E3779B97F4A7C15)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            x ^= x >> np.uint64(shift)
+            x *= np.uint64(factor)
+        x ^= x >> np.uint64(31)
+    return keys
 
 
 NULL_KEY = scramble(np.array([_NULL]))[0]
@@ -34,6 +38,8 @@ def keys_of(ids: pa.Array) -> Array:
     """The key of each id. Text is hashed one id at a time, so pass distinct ones."""
     if pa.types.is_integer(ids.type):
         numbers = ids.fill_null(0).to_numpy()
+        if not ids.null_count and numbers.min(initial=0) > -_SMALL and numbers.max(initial=0) < _SMALL:
+            return scramble(numbers)
         small = pa.array((numbers < _SMALL) & (numbers > -_SMALL))
     else:
         binary = ids.type in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(ids.type)

@@ -7,8 +7,8 @@ import pyarrow as pa
 
 from dinrec.inputs.reading import columns
 from dinrec.inputs.reading.chunk import Chunk
-from dinrec.inputs.reading.columns import Ids
-from dinrec.inputs.samples import Array, Lists, offsets_of
+from dinrec.inputs.reading.ids import Ids
+from dinrec.inputs.samples import Array, Lists, offsets_of, ranges
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class IdField:
         return cls(columns.ids(chunk, column))
 
     def take(self, rows: Array) -> "IdField":
-        return IdField(Ids(self.ids.keys, self.ids.codes[rows]))
+        return IdField(self.ids.take(rows))
 
     def to_arrow(self) -> pa.Array:
         return pa.array(self.ids.each())
@@ -38,8 +38,8 @@ class BagField:
         return cls(ids, offsets_of(lengths))
 
     def take(self, rows: Array) -> "BagField":
-        taken = Lists(self.offsets, {"codes": self.ids.codes}).take(rows)
-        return BagField(Ids(self.ids.keys, taken.values["codes"]), taken.offsets)
+        starts, lengths = Lists(self.offsets, {}).spans(rows)
+        return BagField(self.ids.take(ranges(starts, lengths)), offsets_of(lengths))
 
     def to_arrow(self) -> pa.Array:
         return pa.LargeListArray.from_arrays(self.offsets, self.ids.each())
@@ -66,6 +66,11 @@ class HistoryField:
     events: dict[str, Ids]
     """Each feature's ids, of all requests end to end."""
     offsets: Array
+
+    def take(self, rows: Array) -> "HistoryField":
+        starts, lengths = Lists(self.offsets, {}).spans(rows)
+        positions = ranges(starts, lengths)
+        return HistoryField({name: ids.take(positions) for name, ids in self.events.items()}, offsets_of(lengths))
 
 
 Field = IdField | BagField | NumberField

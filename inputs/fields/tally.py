@@ -1,47 +1,79 @@
-"""Adding up counts by key on disk, so that memory doesn't grow with the number of distinct keys."""
+"""Counts by key, on disk. They are added up one range of keys at a time, so no process holds all the keys."""
 
-import os
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from dinrec.inputs.samples import Array
+from dinrec.inputs.samples import Array, offsets_of
 
-_ENTRY = np.dtype([("key", "<u8"), ("count", "<f4")])
-_PARTS = 256
-_MERGE_KEYS = 1 << 20
+_RANGES = 4096
+_MERGE_KEYS = 1 << 18
 
 
-class Tally:
-    """For keys that spread evenly below `limit`, or over all 64 bits."""
+class Tally(NamedTuple):
+    """Where in a folder some counts lie: the offsets of the ranges, then the keys by range, and then their counts."""
 
-    def __init__(self, folder: Path, limit: int | None = None) -> None:
-        self._spill = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        self._edges = [(limit or 2**64) * i // _PARTS for i in range(_PARTS + 1)]
-        self._limit, self._size = limit, 0
-        self._cuts: list[Array] = []
+    file: str
+    start: int
+    size: int
 
-    def add(self, keys: Array, counts: Array) -> None:
-        """Add one chunk's sorted keys."""
-        entries = np.empty(len(keys), _ENTRY)
-        entries["key"], entries["count"] = keys, counts
-        entries = entries[counts > 0]
-        self._spill.write(entries.tobytes())
-        cuts = np.searchsorted(entries["key"], np.array(self._edges[:-1], np.uint64))
-        self._cuts.append(np.append(cuts, len(entries)) + self._size)
-        self._size += len(entries)
+    @property
+    def end(self) -> int:
+        return self._counts_start + 4 * self.size
 
-    def totals(self) -> Iterator[tuple[Array, Array, range]]:
-        """Sorted keys with their totals, one range of keys after another. This ends the tally."""
-        step = max(1, min(_PARTS, _PARTS * _MERGE_KEYS // max(self._size, self._limit or 1)))
-        with self._spill as spill:
-            spill.flush()
-            for low, high in pairwise([*range(0, _PARTS, step), _PARTS]):
-                spans = ((cuts[high] - cuts[low], cuts[low]) for cuts in self._cuts)
-                pieces = (os.pread(spill.fileno(), n * _ENTRY.itemsize, at * _ENTRY.itemsize) for n, at in spans)
-                entries = np.frombuffer(b"".join(pieces), _ENTRY)
-                keys, index = np.unique(entries["key"], return_inverse=True)
-                yield keys, np.bincount(index, entries["count"], len(keys)), range(self._edges[low], self._edges[high])
+    def keys(self, folder: Path, ranges: range = range(_RANGES)) -> Array:
+        return self._read(folder, ranges, self._keys_start, np.dtype("<u8"))
+
+    def counts(self, folder: Path, ranges: range) -> Array:
+        return self._read(folder, ranges, self._counts_start, np.dtype("<f4"))
+
+    @property
+    def _keys_start(self) -> int:
+        return self.start + 8 * (_RANGES + 1)
+
+    @property
+    def _counts_start(self) -> int:
+        return self._keys_start + 8 * self.size
+
+    def _read(self, folder: Path, ranges: range, array_start: int, dtype: np.dtype) -> Array:
+        offsets = np.fromfile(folder / self.file, "<i8", len(ranges) + 1, offset=self.start + 8 * ranges.start)
+        first, count = offsets[0], offsets[-1] - offsets[0]
+        return np.fromfile(folder / self.file, dtype, count, offset=array_start + first * dtype.itemsize)
+
+
+def append_tally(path: Path, keys: Array, counts: Array | None, limit: int | None) -> tuple[Tally, Array]:
+    """For distinct keys that spread evenly below `limit`, or over all 64 bits. Also returns their order in the file."""
+    ranges = (keys * np.uint64(_RANGES) // np.uint64(limit) if limit else keys >> np.uint64(52)).astype(np.uint16)
+    order = np.argsort(ranges, kind="stable")
+    with path.open("ab") as file:
+        tally = Tally(path.name, file.tell(), len(keys))
+        file.write(offsets_of(np.bincount(ranges, minlength=_RANGES)).data)
+        file.write(keys.take(order).data)
+        if counts is not None:
+            file.write(counts.take(order).astype("<f4").data)
+    return tally, order
+
+
+def merge_ranges(tallies: Sequence[Tally], limit: int | None) -> list[range]:
+    """All ranges, in groups that are small enough to add up in memory."""
+    entries = max(sum(tally.size for tally in tallies), limit or 1)
+    step = max(1, min(_RANGES, _RANGES * _MERGE_KEYS // entries))
+    return [range(low, high) for low, high in pairwise([*range(0, _RANGES, step), _RANGES])]
+
+
+def entries(folder: Path, tallies: Sequence[Tally], ranges: range) -> tuple[Array, Array]:
+    """All keys in these ranges and their counts, as they lie."""
+    counts = np.concatenate([np.empty(0, "<f4"), *(tally.counts(folder, ranges) for tally in tallies)])
+    return keys_in(folder, tallies, ranges), counts
+
+
+def keys_in(folder: Path, tallies: Sequence[Tally], ranges: range) -> Array:
+    return np.concatenate([np.empty(0, "<u8"), *(tally.keys(folder, ranges) for tally in tallies)])
+
+
+def keys_below(ranges: range, limit: int) -> range:
+    """The keys that these ranges stand for, where keys lie below `limit`."""
+    return range(-(-ranges.start * limit // _RANGES), -(-ranges.stop * limit // _RANGES))

@@ -1,6 +1,6 @@
 """Which table row an id has, and how many training samples contain it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +8,12 @@ import numpy as np
 from dinrec.inputs.config import MAX_TABLE_ROWS, Feature
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.fields.keys import locate
-from dinrec.inputs.fields.tally import Tally
+from dinrec.inputs.fields.tally import Tally, entries, keys_below, merge_ranges
 from dinrec.inputs.samples import Array
 from dinrec.inputs.storage.arrays import Mapped
 from dinrec.inputs.storage.checksums import Damaged
+from dinrec.inputs.storage.shared import SharedWriter
+from dinrec.inputs.system.workers import Workers
 
 UNSEEN = 0
 """The row of every id that is not in the vocabulary."""
@@ -39,6 +41,10 @@ class Vocabulary:
             return keys.astype(np.int32)
         index, known = locate(self._keys.array, keys)
         return np.where(known, index + 1, UNSEEN).astype(np.int32)
+
+    def release(self) -> None:
+        self._keys.release()
+        self._counts.release()
 
     def key_of(self, row: int) -> np.uint64:
         return self._keys.array[row - 1]
@@ -68,21 +74,29 @@ class Vocabulary:
             file.write(np.array(samples, "<f4").tobytes())
 
 
-def write_vocabulary(tally: Tally, stem: Path, name: str, feature: Feature) -> int:
-    """Returns the number of distinct keys, including those under `min_count`."""
-    distinct = 0
-    with stem.with_suffix(".keys").open("wb") as known, stem.with_suffix(".counts").open("wb") as n:
-        if not feature.hash:
-            n.write(np.zeros(1, "<f4").tobytes())
-        for keys, counts, span in tally.totals():
-            distinct += len(keys)
-            if feature.hash:
-                counts = np.bincount(keys.astype(np.int64) - span.start, counts, len(span))
-            else:
-                frequent = np.ceil(counts) >= feature.min_count  # an expected count may be a fraction
-                known.write(keys[frequent].tobytes())
-                counts = counts[frequent]
-            n.write(counts.astype("<f4").tobytes())
-        if n.tell() // 4 > MAX_TABLE_ROWS:
-            raise UserError(f"features.{name}: over {MAX_TABLE_ROWS:,} ids; set min_count or hash")
-    return distinct
+def write_vocabulary(
+    scratch: Path, tallies: Sequence[Tally], stem: Path, name: str, feature: Feature, workers: Workers
+) -> int:
+    """Each worker adds up one group of key ranges at a time. Returns the distinct keys, also under `min_count`."""
+    keys_file, counts_file = f"{stem.name}.keys", f"{stem.name}.counts"
+    writer, groups, distinct = SharedWriter(stem.parent, workers), merge_ranges(tallies, feature.hash), 0
+    unseen_row = np.zeros(0 if feature.hash else 1, "<f4")
+    writer.append({keys_file: np.empty(0, "<u8"), counts_file: unseen_row} if workers.leads else {})
+    for mine in range(workers.rank, len(groups) + -len(groups) % workers.size, workers.size):
+        if mine >= len(groups):
+            writer.append({})
+            continue
+        keys, counts = entries(scratch, tallies, groups[mine])
+        if feature.hash:
+            buckets = keys_below(groups[mine], feature.hash)
+            counts = np.bincount(keys.astype(np.int64) - buckets.start, counts, len(buckets))
+            writer.append({counts_file: counts.astype("<f4")})
+        else:
+            keys, index = np.unique(keys, return_inverse=True)
+            counts = np.bincount(index, counts, len(keys))
+            frequent = np.ceil(counts) >= feature.min_count  # an expected count may be a fraction
+            writer.append({keys_file: keys[frequent], counts_file: counts[frequent].astype("<f4")})
+        distinct += int(np.count_nonzero(counts))
+    if writer.written.sizes[counts_file] // 4 > MAX_TABLE_ROWS:
+        raise UserError(f"features.{name}: over {MAX_TABLE_ROWS:,} ids; set min_count or hash")
+    return sum(workers.from_all(distinct))

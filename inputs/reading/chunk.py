@@ -35,6 +35,8 @@ class Chunk:
     """For a text file, each row's line."""
     decimal_mark: Callable[[str, pa.Array], str | None] | None = None
     """For a column's text, the decimal mark that rows outside this chunk show, where it needs one."""
+    file_number: int = 0
+    """Among the files that were asked for."""
 
     def piece(self, start: int, length: int) -> "Chunk":
         lines = None if self.lines is None else self.lines[start:]

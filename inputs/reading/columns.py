@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,20 +12,11 @@ from dinrec.inputs.fields.keys import keys_of
 from dinrec.inputs.reading import format1, lists, spelling, tables
 from dinrec.inputs.reading.chunk import Chunk
 from dinrec.inputs.reading.compound import compound_value
+from dinrec.inputs.reading.ids import CodedIds, Ids, IntegerIds
 from dinrec.inputs.reading.spelling import Misspelt
 from dinrec.inputs.samples import Array, offsets_of, ranges
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-
-
-class Ids(NamedTuple):
-    """Id i has the key `keys[codes[i]]`."""
-
-    keys: Array
-    codes: Array
-
-    def each(self) -> Array:
-        return self.keys.take(self.codes)
 
 
 def labels(chunk: Chunk, column: str) -> Array:
@@ -131,6 +121,8 @@ def placed(chunk: Chunk, column: str, lengths: Array | None = None) -> Iterator[
 
 def _factorize(chunk: Chunk, column: str, values: pa.Array, *, listed: bool = False, bare: bool = False) -> Ids:
     """Only the distinct values are looked at closely. They are the column's cells, or the items of its lists."""
+    if pa.types.is_integer(values.type):
+        return IntegerIds(values)
     distinct, codes = _distinct(values)
     try:
         if pa.types.is_floating(distinct.type):
@@ -148,7 +140,7 @@ def _factorize(chunk: Chunk, column: str, values: pa.Array, *, listed: bool = Fa
             distinct = _as_written(distinct, values.type)
     except Misspelt as error:
         raise Misspelt(int(np.argmax(codes == error.args[0])), error.args[1]) from None
-    return Ids(keys_of(distinct), codes)
+    return CodedIds(keys_of(distinct), codes)
 
 
 def _distinct(values: pa.Array) -> tuple[pa.Array, Array]:
@@ -162,7 +154,7 @@ def _distinct(values: pa.Array) -> tuple[pa.Array, Array]:
         remedy = 'a list is a history or kind = "bag", and a slate needs a row for each shown item'
         raise Misspelt(None, f"expected single ids, found {values.type}; {remedy}")
     encoded = pc.dictionary_encode(values.cast(pa.int64()) if pa.types.is_null(values.type) else values, "encode")
-    return encoded.dictionary, encoded.indices.to_numpy().copy()
+    return encoded.dictionary, encoded.indices.to_numpy()
 
 
 def _as_written(ids: pa.Array, kind: pa.DataType) -> pa.Array:

@@ -7,7 +7,7 @@ from threading import Lock
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dinrec.inputs.config import DataConfig, EventsConfig, SourceConfig
+from dinrec.inputs.config import SourceConfig
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.reading.chunk import Chunk
 from dinrec.inputs.reading.files import File, InMemory, find, is_url
@@ -60,11 +60,7 @@ class DecimalMarks:
         return self._shown[key]
 
     def _job_files(self) -> list[File]:
-        patterns = []
-        if isinstance(options := self._options, DataConfig):
-            patterns = [*options.train, *(options.valid or []), *(options.test or [])]
-        elif isinstance(options, EventsConfig):
-            patterns = [*options.path, *(options.items or [])]
+        patterns = [pattern for paths in self._options.paths().values() for pattern in paths]
         with suppress(UserError):  # a model outlives its files, and an export names none
             return find([pattern for pattern in patterns if pattern.startswith("/") or is_url(pattern)])
         return []

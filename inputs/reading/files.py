@@ -3,12 +3,13 @@
 import io
 import re
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from os import PathLike, fspath
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 from urllib.parse import unquote
 
 import fsspec
@@ -26,6 +27,14 @@ PARQUET_MAGIC = b"PAR1"
 _HTTP_VERSIONS = ("ETag", "Last-Modified", "Content-MD5", "Digest")
 
 
+class Part(NamedTuple):
+    """Some row groups of a Parquet file."""
+
+    row_groups: range
+    first_row: int
+    size: int
+
+
 @dataclass(frozen=True)
 class File:
     system: fsspec.AbstractFileSystem
@@ -36,10 +45,22 @@ class File:
     """The file's name within the zip archive at `path`."""
     listed: int = 0
     """Its place if names are compared letter by letter, as reading format 1 does."""
+    part: Part | None = None
+    """If only this much of it is to be read."""
 
     @property
     def name(self) -> str:
         return f"{self.path} ({self.member})" if self.member else self.path
+
+    @cached_property
+    def size(self) -> int:
+        """In bytes, as it is stored; 1 if a server doesn't say."""
+        return self.part.size if self.part else self.system.size(self.path) or 1
+
+    def is_plain_parquet(self) -> bool:
+        """Whether a part of it can be read without unpacking the whole."""
+        with self.system.open(self.path, "rb") as stream:
+            return bool(stream.seekable() and stream.read(len(PARQUET_MAGIC)) == PARQUET_MAGIC)
 
     def stamp(self) -> str:
         """A value that changes whenever the file does."""
@@ -61,10 +82,12 @@ class File:
         return f"{self.name} {info['size']} {versions} {digest.hexdigest()}"
 
     @contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
-        """Decompressed, if the name ends in .gz, .bz2, .xz, .zst or .zip."""
+    def open(self, watch: Callable[[IO[bytes]], None] | None = None) -> Iterator[IO[bytes]]:
+        """Decompressed, if the name ends in .gz, .bz2, .xz, .zst or .zip. `watch` gets the stored stream."""
         with ExitStack() as stack:
             stream = stack.enter_context(self.system.open(self.path, "rb"))
+            if watch:
+                watch(stream)
             if self.member:
                 stream = stack.enter_context(zipfile.ZipFile(stream).open(self.member))
             yield _decompressed(stream, self.member or self.path)
@@ -74,6 +97,8 @@ class File:
 class InMemory:
     table: pa.Table
     path: str = "the table"
+    size: int = 1
+    part: None = None
 
     @property
     def name(self) -> str:

@@ -2,19 +2,18 @@
 
 import bz2
 import gzip
-import logging
 import lzma
 import re
 import shutil
 import tempfile
-import time
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import partial
-from typing import IO
+from typing import IO, TypeVar
 
 import pyarrow as pa
 
@@ -26,10 +25,10 @@ from dinrec.inputs.reading.delimited import DelimitedReader
 from dinrec.inputs.reading.files import PARQUET_MAGIC, File, InMemory
 from dinrec.inputs.reading.jsonl import JsonLinesReader
 from dinrec.inputs.reading.parquet import ParquetReader, TableReader
+from dinrec.inputs.system.progress import Progress
 
-log = logging.getLogger("dinrec")
+AnyFile = TypeVar("AnyFile", bound=File | InMemory)
 
-_SECONDS_BETWEEN_LINES = 10
 _ABOVE_JSON = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|(?:#|//|```).*\n)*+(?=\{|\[\s*[{\r\n])")
 """A byte order mark, blank lines and comments."""
 _UNPACKING = (gzip.GzipFile, bz2.BZ2File, lzma.LZMAFile, zipfile.ZipExtFile)
@@ -37,16 +36,22 @@ _DAMAGE = (pa.ArrowException, OSError, EOFError, UnicodeError, zlib.error, lzma.
 
 
 def read(
-    files: Sequence[File | InMemory], columns: Sequence[str], options: SourceConfig, optional: Sequence[str] = ()
+    files: Sequence[File | InMemory],
+    columns: Sequence[str],
+    options: SourceConfig,
+    optional: Sequence[str] = (),
+    progress: Progress | None = None,
 ) -> Iterator[Chunk]:
     """`columns` under the names asked for, and those of `optional` that a file has, a few megabytes at a time."""
-    total, last_line = 0, time.monotonic()
-    marks = DecimalMarks(files, options, lambda file, column: read([file], columns, options, [column]))
-    if options.reading_format == 1:
-        files = sorted(files, key=lambda file: getattr(file, "listed", 0))
-    for file in files:
-        with opened(file, columns, options) as reader:
-            partitions, first_row = getattr(file, "partitions", {}), 0
+    marks = DecimalMarks(
+        files, options, lambda file, column: read([replace(file, part=None)], columns, options, [column])
+    )
+    progress = progress or Progress("Reading")
+    bytes_before, all_bytes = 0, sum(file.size for file in files)
+    for number, file in enumerate(in_reading_order(files, options)):
+        position = _Position(file)
+        with opened(file, columns, options, position.watch) as reader:
+            partitions, first_row = getattr(file, "partitions", {}), file.part.first_row if file.part else 0
             names = [*reader.names, *(name for name in partitions if name not in reader.names)]
             found = {name: match for name in (*columns, *optional) if (match := _match(name, names, file.name))}
             if missing := [name for name in columns if name not in found]:
@@ -60,11 +65,32 @@ def read(
                     name: rows[match] if match in stored else pa.repeat(pa.scalar(partitions[match], "str"), len(rows))
                     for name, match in found.items()
                 }
-                yield Chunk(pa.record_batch(arrays), file.name, options, first_row, lines, decimal_mark)
-                first_row, total = first_row + len(rows), total + len(rows)
-                if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-                    log.info("%s rows read, now in %s", f"{total:,}", file.name)
-                    last_line = time.monotonic()
+                yield Chunk(pa.record_batch(arrays), file.name, options, first_row, lines, decimal_mark, number)
+                first_row += len(rows)
+                progress.advance(len(rows), (bytes_before + position.after(len(rows), reader)) / all_bytes)
+        bytes_before += file.size
+
+
+def in_reading_order(files: Sequence[AnyFile], options: SourceConfig) -> Sequence[AnyFile]:
+    return sorted(files, key=lambda file: getattr(file, "listed", 0)) if options.reading_format == 1 else files
+
+
+class _Position:
+    """About how many of a file's stored bytes have been read."""
+
+    def __init__(self, file: File | InMemory) -> None:
+        self._size, self._rows = file.size, 0
+        self._stored: IO[bytes] | None = None
+
+    def watch(self, stored: IO[bytes]) -> None:
+        self._stored = stored
+
+    def after(self, rows: int, reader: Reader) -> float:
+        """Once so many more rows are through. Parquet is read out of order, so there the rows tell."""
+        self._rows += rows
+        if isinstance(reader, ParquetReader):
+            return self._size * self._rows / reader.rows
+        return min(self._stored.tell(), self._size) if self._stored and not self._stored.closed else 0
 
 
 def has_columns(file: File, columns: Sequence[str], options: SourceConfig) -> list[str]:
@@ -74,7 +100,12 @@ def has_columns(file: File, columns: Sequence[str], options: SourceConfig) -> li
 
 
 @contextmanager
-def opened(file: File | InMemory, wanted: Sequence[str], options: SourceConfig) -> Iterator[Reader]:
+def opened(
+    file: File | InMemory,
+    wanted: Sequence[str],
+    options: SourceConfig,
+    watch: Callable[[IO[bytes]], None] | None = None,
+) -> Iterator[Reader]:
     """The format shows in the file's first bytes."""
     if isinstance(file, InMemory):
         yield TableReader(file.table)
@@ -84,10 +115,10 @@ def opened(file: File | InMemory, wanted: Sequence[str], options: SourceConfig) 
             head = stream.read(4)
             parquet = head == PARQUET_MAGIC or file.path.endswith(".parquet")
             head += b"" if parquet else stream.read(MAX_ROW_BYTES)
-        with file.open() as stream:
+        with file.open(watch) as stream:
             if parquet:
                 with _seekable(stream) as whole:
-                    yield ParquetReader(whole)
+                    yield ParquetReader(whole, file.part)
             elif above := _ABOVE_JSON.match(head):
                 if head[above.end() :].startswith(b"["):
                     remedy = "write JSON Lines, an object on each line, as `jq -c '.[]'` does"

@@ -13,6 +13,7 @@ from dinrec.inputs.fields.fitting import Fitting
 from dinrec.inputs.reading.files import File, InMemory
 from dinrec.inputs.samples import Array, Samples
 from dinrec.inputs.sources.request import Request, RequestColumns
+from dinrec.inputs.storage.drafts import Draft
 from dinrec.inputs.storage.split import Split
 
 Files = Sequence[File | InMemory]
@@ -27,8 +28,12 @@ class Source(ABC):
         self.schema = schema
 
     @abstractmethod
-    def build(self, files: dict[str, list[File]], fitting: Fitting, folder: Path) -> list[Finding]:
-        """Learn the encoding, write the splits into `folder`, and return what the checks found."""
+    def build(self, files: dict[str, list[File]], fitting: Fitting, draft: Draft) -> list[Finding]:
+        """Learn the encoding, write the splits into the draft, and return what the checks found. On all its workers."""
+
+    @abstractmethod
+    def most_workers(self, files: dict[str, list[File]]) -> int:
+        """About how many `build` can keep busy."""
 
     @abstractmethod
     def open_splits(self, folder: Path, encoding: Encoding) -> dict[str, Split]:

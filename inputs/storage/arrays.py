@@ -1,10 +1,9 @@
 """Flat files as read-only arrays, which all ranks of a machine share through the page cache."""
 
-import io
 import json
 import mmap
-import shutil
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -40,11 +39,11 @@ class Arrays(dict[Name, Array]):
     def __init__(self, folder: Path) -> None:
         manifest = json.loads((folder / "arrays.json").read_text())
         self.digest: str = manifest["digest"]
-        self._files = [Mapped(folder / f"{i}.bin", dtype) for i, (_, dtype) in enumerate(manifest["arrays"])]
+        self._files = [Mapped(folder / array_file(i), dtype) for i, (_, dtype) in enumerate(manifest["arrays"])]
         super().__init__({tuple(name): f.array for (name, _), f in zip(manifest["arrays"], self._files, strict=True)})
 
     def under(self, *prefix: str) -> dict[str, Array]:
-        return {name[-1]: array for name, array in self.items() if name[:-1] == prefix}
+        return under(self, *prefix)
 
     def release(self) -> None:
         for file in self._files:
@@ -62,11 +61,10 @@ class ArraysWriter:
 
     def append(self, name: Name, piece: Array) -> None:
         number, _, digest = self._arrays.setdefault(name, (len(self._arrays), piece.dtype.str, xxhash.xxh3_64()))
-        data = piece.tobytes()
-        digest.update(data)
-        with (self.folder / f"{number}.bin").open("ab") as file:
-            # The page cache keeps a write in one piece, and reading any byte of it then maps all of it.
-            shutil.copyfileobj(io.BytesIO(data), file, _WRITE_BYTES)
+        piece = np.ascontiguousarray(piece)
+        digest.update(piece.data)
+        with (self.folder / array_file(number)).open("ab") as file:
+            write_at(file.fileno(), file.tell(), piece)
 
     def append_offsets(self, name: Name, offsets: Array) -> None:
         """Offsets that start at 0, shifted to go on from the earlier pieces."""
@@ -74,11 +72,28 @@ class ArraysWriter:
         self._ends[name] = self._ends.get(name, 0) + int(offsets[-1])
 
     def finish(self) -> Arrays:
-        digest = _digest((name, each.hexdigest()) for name, (_, _, each) in self._arrays.items())
-        arrays = [(name, dtype) for name, (_, dtype, _) in self._arrays.items()]
-        manifest = {"digest": digest, "arrays": arrays}
-        (self.folder / "arrays.json").write_text(json.dumps(manifest))
+        types = [(name, dtype) for name, (_, dtype, _) in self._arrays.items()]
+        write_manifest(self.folder, types, {name: digest.hexdigest() for name, (_, _, digest) in self._arrays.items()})
         return Arrays(self.folder)
+
+
+def under(arrays: Mapping[Name, Array], *prefix: str) -> dict[str, Array]:
+    return {name[-1]: array for name, array in arrays.items() if name[:-1] == prefix}
+
+
+def array_file(number: int) -> str:
+    return f"{number}.bin"
+
+
+def write_manifest(folder: Path, types: Sequence[tuple[Name, str]], digests: Mapping[Name, str]) -> None:
+    (folder / "arrays.json").write_text(json.dumps({"digest": _digest(digests.items()), "arrays": types}))
+
+
+def write_at(descriptor: int, position: int, array: Array) -> None:
+    """In small writes. The page cache keeps a write in one piece, and reading any byte of it then maps all of it."""
+    data, done = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, 0
+    while done < len(data):
+        done += os.pwrite(descriptor, data[done : done + _WRITE_BYTES], position + done)
 
 
 def verify_arrays(folder: Path) -> None:
@@ -89,7 +104,7 @@ def verify_arrays(folder: Path) -> None:
     def digest(paths: Sequence[Path]) -> str:
         return _digest((name, digest_of([path])) for name, path in zip(names, paths, strict=True))
 
-    verify_files(folder, [folder / f"{i}.bin" for i in range(len(names))], manifest["digest"], digest)
+    verify_files(folder, [folder / array_file(i) for i in range(len(names))], manifest["digest"], digest)
 
 
 def _digest(arrays: Iterable[tuple[Name, str]]) -> str:

@@ -4,6 +4,7 @@ import json
 import os
 from contextlib import suppress
 from pathlib import Path
+from uuid import uuid4
 
 import xxhash
 
@@ -19,6 +20,14 @@ def cache_folder(chosen: str | None) -> Path:
 
 def fingerprint(value: object) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value).encode())
+
+
+def identity_of(folder: Path) -> str:
+    """The same for all who see this very folder, and not for one of the same name on another machine's disk."""
+    link = folder / "identity"
+    with suppress(FileExistsError):
+        link.symlink_to(uuid4().hex)  # it appears whole or not at all, also over NFS
+    return str(link.readlink())
 
 
 def remember(*fact: object) -> None:

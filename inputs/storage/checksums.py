@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.storage.cache import fingerprint, is_remembered, remember
+from dinrec.inputs.system.workers import ALONE, Workers
 
 SEAL = "checksums.json"
 LARGE_BYTES = 4 << 20
@@ -43,13 +44,24 @@ def files_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
-def seal(folder: Path) -> None:
-    """Add the checksums of all its files to a folder."""
-    checksums: Checksums = {}
-    for path in files_in(folder):
-        stamp = {"stamp": _stamp([path])} if _is_large([path]) else {}
-        checksums[str(path.relative_to(folder))] = {"xxh3": digest_of([path])} | stamp
-    (folder / SEAL).write_text(json.dumps(checksums, indent=2))
+def seal(folder: Path, workers: Workers = ALONE, names: Sequence[str] | None = None) -> Checksums:
+    """Add the checksums of these files, or of all, to a folder. Those that a folder within it has are taken over."""
+
+    def known_and_unknown() -> tuple[Checksums, list[str]]:
+        known: Checksums = {}
+        for inner in (path.parent for path in folder.glob(f"*/{SEAL}")):
+            known |= {f"{inner.name}/{name}": entry for name, entry in read_seal(inner).items()}
+        wanted = names or [str(path.relative_to(folder)) for path in files_in(folder) if path.name != SEAL]
+        return known, sorted(set(wanted) - set(known), key=lambda name: -(folder / name).stat().st_size)
+
+    def entry(path: Path) -> dict[str, str]:
+        return {"xxh3": digest_of([path])} | ({"stamp": _stamp([path])} if _is_large([path]) else {})
+
+    checksums, unknown = workers.on_leader(known_and_unknown)
+    for part in workers.each(lambda: {name: entry(folder / name) for name in unknown[workers.rank :: workers.size]}):
+        checksums |= part
+    workers.on_leader(lambda: (folder / SEAL).write_text(json.dumps(checksums, indent=2, sort_keys=True)))
+    return checksums
 
 
 def read_seal(folder: Path) -> Checksums:

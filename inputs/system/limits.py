@@ -28,6 +28,11 @@ def cpu_count() -> int:
     return min([len(os.sched_getaffinity(0)), *map(math.ceil, _cpu_quotas())])
 
 
+def boot_id() -> str:
+    """It differs between machines, and changes when one starts again."""
+    return _read(PROC / "sys/kernel/random/boot_id") or os.uname().nodename
+
+
 def _memory_of_cgroups() -> Iterator[tuple[int, int]]:
     """Each limit, with the bytes that are used of it."""
     for folder in _cgroups("memory"):

@@ -18,7 +18,7 @@ from dinrec.inputs.loader import Share
 from dinrec.trainer.distributed.devices import activate, local_device, share_cores
 
 T = TypeVar("T")
-_HOST_PATIENCE = timedelta(days=7)
+HOST_PATIENCE = timedelta(days=7)
 """Hosts wait for each other through the slow parts, such as preparing the data."""
 
 
@@ -77,7 +77,7 @@ class Ranks:
         """In here, a collective of the default group fails after this long. The group may be the caller's."""
         group: Any = dist.group.WORLD
         before = group._get_backend(self.device).options._timeout
-        group.set_timeout(timedelta(seconds=min(seconds, _HOST_PATIENCE.total_seconds())))
+        group.set_timeout(timedelta(seconds=min(seconds, HOST_PATIENCE.total_seconds())))
         try:
             yield
         finally:
@@ -139,7 +139,7 @@ def _callers_gpu(ranks: Ranks) -> torch.device:
 
 
 def _host_group() -> dist.ProcessGroup:
-    group = dist.new_group(backend="gloo", timeout=_HOST_PATIENCE)
+    group = dist.new_group(backend="gloo", timeout=HOST_PATIENCE)
     _calm_gloo()
     return group
 

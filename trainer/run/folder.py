@@ -15,6 +15,7 @@ from dinrec.inputs.prepare import Prepared, prepare
 from dinrec.inputs.storage.cache import cache_folder, fingerprint
 from dinrec.inputs.storage.checksums import Damaged, verify, verify_files
 from dinrec.inputs.storage.drafts import scratch_in
+from dinrec.inputs.system.workers import ALONE, Workers
 from dinrec.trainer.job.changes import changes_for_resume, changes_for_warm_start, with_stored_values
 from dinrec.trainer.job.config import Job
 from dinrec.trainer.job.loading import parse_job
@@ -59,11 +60,15 @@ class Run:
     def needs_own_encoding(self) -> bool:
         """Whether the job's data alone may not give the encoding that its checkpoints go with.
 
-        That of a warm start came from another run too, and format 1 read an event log's times less exactly.
+        That of a warm start came from another run too. Format 1 read an event log's times less exactly, and formats
+        1 and 2 could round the scales of rows' numbers otherwise.
         """
         if not (self._manifest.exists() and self._has_checkpoints()):
             return False
         job, manifest = self.job(), self._read_manifest()
+        folder = self.folder / "encoding"
+        if manifest["format"] < 3 and job.data and (not is_local(folder) or self._is_whole(folder)):
+            return True
         if manifest["format"] == 1:
             return bool(job.train.warm_start or job.events)
         return bool(parse_job(manifest["job"], self._manifest).train.warm_start)
@@ -191,16 +196,16 @@ class Run:
         return manifest
 
 
-def prepare_job(job: Job, run: Run | None = None) -> Prepared:
+def prepare_job(job: Job, run: Run | None = None, workers: Workers = ALONE) -> Prepared:
     """The job's data. With a warm start, its vocabularies and counts go on from the earlier run's.
 
     Once the job's own `run` has a checkpoint, it needs no other run.
     """
     if run and run.needs_own_encoding():
-        return prepare(job, run.as_earlier(final=True))
+        return prepare(job, run.as_earlier(final=True), workers)
     if not job.train.warm_start:
-        return prepare(job)
+        return prepare(job, None, workers)
     earlier = Run(job.train.warm_start)
     if changes := changes_for_warm_start(earlier.job(), job):
         raise UserError(f"train.warm_start: {earlier.folder} has another model: {'; '.join(changes)}")
-    return prepare(job.in_reading_format(earlier.job().source.reading_format), earlier.as_earlier())
+    return prepare(job.in_reading_format(earlier.job().source.reading_format), earlier.as_earlier(), workers)

@@ -20,6 +20,7 @@ from dinrec.inputs.samples import Samples
 from dinrec.trainer.distributed.process import Stopped, noting_signals
 from dinrec.trainer.distributed.ranks import Ranks, joined
 from dinrec.trainer.distributed.watchdog import Watchdog, collective_timeout
+from dinrec.trainer.distributed.workers import RankWorkers
 from dinrec.trainer.evaluation.evaluator import Evaluator
 from dinrec.trainer.evaluation.metrics import Metrics
 from dinrec.trainer.job.config import Job
@@ -52,7 +53,7 @@ def train(job: Job, out: str | PathLike[str]) -> dict[str, Any]:
         held.enter_context(ranks.timing_out(collective_timeout(job.train.timeout)))
         job = ranks.from_leader(lambda: run.continuing(job))
         ranks.from_leader(lambda: run.check(job))
-        data = prepare_job(job, run)
+        data = prepare_job(job, run, RankWorkers(ranks.host))
         ranks.barrier()  # nodes with caches of their own may finish far apart
         training = Training(job, data, run, ranks, watchdog)
         if ranks.leads:

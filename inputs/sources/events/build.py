@@ -1,7 +1,7 @@
 """Preparing an event log: one pass over the sorted events, then counts, negatives and encoding."""
 
+import collections
 import logging
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from dinrec.inputs.checks.suites import check_events
 from dinrec.inputs.config import AGE, AGE_ROWS, Schema
 from dinrec.inputs.errors import UserError
 from dinrec.inputs.fields.encoding import Encoding
-from dinrec.inputs.fields.fitting import Fitting, sample_counts
+from dinrec.inputs.fields.fitting import Fitting, unseen_holders
 from dinrec.inputs.fields.keys import NULL_KEY, locate
 from dinrec.inputs.fields.parsing import Parsed
 from dinrec.inputs.reading import columns
@@ -31,6 +31,8 @@ from dinrec.inputs.sources.events.split import open_splits
 from dinrec.inputs.sources.events.timeline import SPLITS, Timeline, cut_times, cuts_by_share, lay_out
 from dinrec.inputs.sources.events.times import UNITS, Times, TimeScale, units_of
 from dinrec.inputs.storage.arrays import Arrays, ArraysWriter
+from dinrec.inputs.storage.drafts import Draft
+from dinrec.inputs.storage.split import Split
 from dinrec.inputs.storage.store import Store, StoreWriter, write_store
 from dinrec.inputs.system.prefetch import prefetched
 
@@ -39,18 +41,26 @@ log = logging.getLogger("dinrec")
 _ROWS_FOR_UNSEEN = 100_000
 
 
-def build_events(schema: Schema, files: dict[str, list[File]], fitting: Fitting, folder: Path) -> list[Finding]:
-    (scratch := folder / "scratch").mkdir()
+def build_events(schema: Schema, files: dict[str, list[File]], fitting: Fitting, draft: Draft) -> list[Finding]:
+    """It doesn't go on from an earlier start."""
+    draft.clear()
+    folder, scratch = draft.folder, draft.scratch
     earlier = EventLog(schema, fitting.earlier) if fitting.earlier else None
     exact = earlier.facts.exact if earlier and fitting.final else True
     builder = _Builder(schema, SortedLog(schema, files, scratch, exact), fitting, earlier, folder)
     encoding, events = builder.run(), builder.wanted_events
     del builder  # it holds the catalogue in memory
-    shutil.rmtree(scratch)
     splits = open_splits(folder, schema, encoding)
-    train = splits["train"]
-    fitting.count_unseen(train.sampled(_ROWS_FOR_UNSEEN), encoding, len(train) / len(train.spread(_ROWS_FOR_UNSEEN)))
+    fitting.record_unseen(encoding, _estimate_unseen(splits["train"], encoding))
     return list(check_events({name: Store(folder / name) for name in splits}, schema, files["path"][0], events))
+
+
+def _estimate_unseen(train: Split, encoding: Encoding) -> dict[str, float]:
+    holders, rows = collections.Counter[str](), 0
+    for samples in train.sampled(_ROWS_FOR_UNSEEN):
+        holders += unseen_holders(samples, rows, encoding)
+        rows += len(samples)
+    return {name: count * (len(train) / rows) for name, count in holders.items()}
 
 
 class _Builder:
@@ -125,7 +135,8 @@ class _Builder:
             self.targets[name].append(targets)
             if name == "train":
                 parsed = parse_keyed(targets, self.schema)
-                self.fitting.add(parsed, {k: n * config.samples_per_target for k, n in sample_counts(parsed).items()})
+                counts = {name: parsed.samples.containing(name, len(keys)) for name, keys in parsed.keys.items()}
+                self.fitting.add(parsed, {k: n * config.samples_per_target for k, n in counts.items()})
         self._count(block, timeline, item)
         if not config.label:
             self._note_touched(timeline, item)

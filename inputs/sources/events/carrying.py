@@ -8,7 +8,7 @@ import numpy as np
 
 from dinrec.inputs.fields.encoding import Encoding
 from dinrec.inputs.fields.keys import locate
-from dinrec.inputs.samples import Array, Samples, offsets_of, ranges
+from dinrec.inputs.samples import Array, Lists, Samples, offsets_of, ranges
 from dinrec.inputs.sources.events.histories import Histories, HistoriesWriter
 from dinrec.inputs.sources.events.times import Times
 
@@ -45,7 +45,7 @@ class Carrier:
         bags = {}
         for name, bag in new.bags.items():
             theirs = replace(old.bags[name], values={name: self._rows(name, old.bags[name].values[name])})
-            bags[name] = bag.followed_by(theirs).take(choice)
+            bags[name] = Lists.concatenate([bag, theirs]).take(choice)
         return replace(new, ids=ids, bags=bags, numbers=np.where(use_old[:, None], old.numbers, new.numbers))
 
     def histories(self, old: Histories, new: Histories, began: Times, limit: int, writer: HistoriesWriter) -> Moved:

@@ -13,7 +13,7 @@ from dinrec.inputs.fields.kinds import BagField, Field, IdField
 from dinrec.inputs.fields.parsing import Parsed, gather, parse_fields
 from dinrec.inputs.reading import columns, spelling
 from dinrec.inputs.reading.chunk import Chunk
-from dinrec.inputs.reading.columns import Ids
+from dinrec.inputs.reading.ids import CodedIds
 from dinrec.inputs.samples import Array, Lists, Samples, offsets_of
 
 
@@ -73,6 +73,6 @@ def parse_keyed(samples: Samples, schema: Schema) -> Parsed:
     return parsed._replace(samples=replace(samples, ids=parsed.samples.ids, bags=parsed.samples.bags))
 
 
-def _factorized(keys: Array) -> Ids:
+def _factorized(keys: Array) -> CodedIds:
     distinct, codes = np.unique(keys, return_inverse=True)
-    return Ids(distinct, codes.astype(np.int32))
+    return CodedIds(distinct, codes.astype(np.int32))

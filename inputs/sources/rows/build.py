@@ -1,65 +1,53 @@
-"""Preparing impression rows: one pass to count, one to encode, a shuffle, and the checks."""
+"""Preparing impression rows on any number of workers: read once, learn the vocabularies, encode, shuffle and check."""
 
-import shutil
-from collections.abc import Iterator, Sequence
-from itertools import chain
-from pathlib import Path
-
-import numpy as np
+from pydantic import BaseModel
 
 from dinrec.inputs.checks.findings import Finding
-from dinrec.inputs.checks.suites import check_chunk, check_impressions
+from dinrec.inputs.checks.suites import check_impressions
 from dinrec.inputs.config import Schema
-from dinrec.inputs.errors import UserError
 from dinrec.inputs.fields.encoding import Encoding
-from dinrec.inputs.fields.fitting import Fitting, sample_counts
-from dinrec.inputs.fields.parsing import Parsed
+from dinrec.inputs.fields.fitting import Fitting
 from dinrec.inputs.reading.files import File
-from dinrec.inputs.sources.rows.parsing import parse_files
-from dinrec.inputs.storage.store import Store, write_store
-from dinrec.inputs.system.prefetch import prefetched
+from dinrec.inputs.sources.rows.encoding import encode_split
+from dinrec.inputs.sources.rows.journal import Read
+from dinrec.inputs.sources.rows.reading import read_split
+from dinrec.inputs.sources.rows.storing import store_split
+from dinrec.inputs.storage.drafts import Draft
+from dinrec.inputs.storage.store import Store
 
 
-def build_rows(schema: Schema, files: dict[str, list[File]], fitting: Fitting, folder: Path) -> list[Finding]:
-    assert schema.data
-    share = schema.data.share_histories
+class _Fitted(BaseModel):
+    """That this is on record says that the vocabularies are whole."""
+
+
+def build_rows(schema: Schema, files: dict[str, list[File]], fitting: Fitting, draft: Draft) -> list[Finding]:
+    """Each step goes on from what the draft holds of an earlier start."""
+    reads = {"train": read_split(schema, "train", files["train"], draft, None)}
+    encoding = _fit(schema, reads["train"], fitting, draft)
+    reads |= {name: read_split(schema, name, files[name], draft, encoding) for name in files if name != "train"}
+    encoded = {name: encode_split(name, read, encoding, draft) for name, read in reads.items()}
+    draft.workers.on_leader(lambda: fitting.record_unseen(encoding, encoded["train"].unseen_holders))
+    for name, pieces in encoded.items():
+        store_split(name, pieces, draft)
+    stores = {name: Store(draft.folder / name) for name in files}
     findings: dict[str, Finding] = {}
-
-    def checked(chunks: Iterator[Parsed], split: str, encoding: Encoding | None = None) -> Iterator[Parsed]:
-        for parsed in chunks:
-            for finding in check_chunk(parsed, schema, f"data.{split}", encoding):
-                findings.setdefault(finding.name, finding)
-            yield parsed
-
-    chunks = checked(_training_rows(files["train"], schema), "train")
-    for parsed, counts in prefetched(lambda p: (p, sample_counts(p)), chunks):
-        fitting.add(parsed, counts)
-    encoding = fitting.finish()
-    for name in [name for name in files if name != "train"]:
-        chunks = _not_empty(parse_files(files[name], schema), name, files[name])
-        write_store(prefetched(encoding.encode, checked(chunks, name, encoding)), folder / name, find_requests=share)
-    encoded = prefetched(encoding.encode, _training_rows(files["train"], schema))
-    in_file_order = write_store(encoded, folder / "unshuffled", find_requests=share)
-    fitting.count_unseen(in_file_order.in_order(), encoding)
-    write_store(in_file_order.shuffled(), folder / "train")
-    shutil.rmtree(folder / "unshuffled")
-    stores = {name: Store(folder / name) for name in files}
-    return [*check_impressions(stores, schema, encoding), *findings.values()]
+    for read in reads.values():
+        for _, finding in read.findings:
+            findings.setdefault(finding.name, finding)
+    return [*check_impressions(stores, schema, encoding, draft.workers), *findings.values()]
 
 
-def _training_rows(files: Sequence[File], schema: Schema) -> Iterator[Parsed]:
-    """A row of weight zero must change nothing, not even a count or a statistic, so it is left out here."""
-    chunks = (
-        chunk
-        if (weight := chunk.samples.weight).all()
-        else chunk._replace(samples=chunk.samples.take(np.flatnonzero(weight)))
-        for chunk in parse_files(files, schema)
-    )
-    return _not_empty(chunks, "train", files)
-
-
-def _not_empty(chunks: Iterator[Parsed], split: str, files: Sequence[File]) -> Iterator[Parsed]:
-    for chunk in chunks:
-        if chunk.samples.weight.any():
-            return chain([chunk], chunks)
-    raise UserError(f"data.{split}: {files[0].path} has no rows, or only rows of weight 0")
+def _fit(schema: Schema, train: Read, fitting: Fitting, draft: Draft) -> Encoding:
+    record = draft.record("fitted", _Fitted)
+    if record.load():
+        return Encoding(fitting.folder, schema)
+    for saved in train.dictionaries.values():
+        for name, tally in saved.tallies.items():
+            fitting.tallies[name].append(tally)
+        for name, tally in saved.unhashed.items():
+            fitting.unhashed[name].append(tally)
+    for piece in train.pieces:
+        fitting.moments = fitting.moments.plus(piece.moments)
+    encoding = fitting.finish(draft.workers)
+    record.save(_Fitted())
+    return encoding

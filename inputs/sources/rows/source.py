@@ -20,9 +20,10 @@ from dinrec.inputs.reading.files import File
 from dinrec.inputs.reading.stream import read
 from dinrec.inputs.samples import Array, Samples
 from dinrec.inputs.sources.request import Request, RequestColumns
-from dinrec.inputs.sources.rows.build import build_rows
 from dinrec.inputs.sources.rows.parsing import parse_files
+from dinrec.inputs.sources.rows.tasks import TASK_BYTES
 from dinrec.inputs.sources.source import Featurizer, Files, RawIds, Source, shown
+from dinrec.inputs.storage.drafts import Draft
 from dinrec.inputs.storage.sharing import sharing_histories
 from dinrec.inputs.storage.split import Split
 from dinrec.inputs.storage.store import Store
@@ -30,8 +31,13 @@ from dinrec.inputs.system.prefetch import prefetched
 
 
 class RowSource(Source):
-    def build(self, files: dict[str, list[File]], fitting: Fitting, folder: Path) -> list[Finding]:
-        return build_rows(self.schema, files, fitting, folder)
+    def build(self, files: dict[str, list[File]], fitting: Fitting, draft: Draft) -> list[Finding]:
+        from dinrec.inputs.sources.rows.build import build_rows  # only this needs Numba
+
+        return build_rows(self.schema, files, fitting, draft)
+
+    def most_workers(self, files: dict[str, list[File]]) -> int:
+        return 1 + sum(file.size for file in files["train"]) // TASK_BYTES
 
     def open_splits(self, folder: Path, encoding: Encoding) -> dict[str, Split]:
         return {name: Store(folder / name) for name in self.schema.source.paths()}
