@@ -10,8 +10,8 @@ import torch
 
 from benchmarks.report import Kernel
 from benchmarks.shapes import Shape
+from dinrec.inputs.system.memory import reuse_freed_memory
 from dinrec.trainer.distributed.ranks import Ranks
-from dinrec.trainer.training.speed import reuse_freed_memory
 
 OURS = {
     "dinrec": {},

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from benchmarks.peers import deepctr_din
 from dinrec.inputs.samples import Samples
+from dinrec.inputs.system.memory import reuse_freed_memory
 from dinrec.trainer import Job
 from dinrec.trainer.evaluation.metrics import measure
 from dinrec.trainer.run.folder import prepare_job
-from dinrec.trainer.training.speed import reuse_freed_memory
 
 DIM, BATCH, EPOCHS, PATIENCE, L2 = 16, 1024, 10, 2, 0.005
 

@@ -34,7 +34,10 @@ BATCHES = 128
 _READ = """
 import sys, time, pyarrow.parquet as pq
 began = time.process_time()
-pq.read_table(sys.argv[1], use_threads=False)
+if sys.argv[2] == "whole":
+    pq.read_table(sys.argv[1], use_threads=False)
+else:
+    sum(map(len, pq.ParquetFile(sys.argv[1]).iter_batches(16_384, use_threads=False)))
 print(time.process_time() - began)
 """
 
@@ -104,27 +107,28 @@ def report(name: str, cost: Cost | None, ratio: str) -> None:
 def ids(bench: Bench) -> None:
     for name, job in (("with vocabularies", bench.job), ("hashed", bench.hashed)):
         (cost,) = bench.race(bench.command(job, "--nproc", 1))
-        read = statistics.median(
-            float(subprocess.check_output([sys.executable, "-c", _READ, bench.rows])) for _ in "abc"
-        )
-        report(f"1M rows of Parquet, {name}", cost, f"{cost.cpu / read:.1f}x the {read:.1f} CPU seconds of the read")
+        ratios = []
+        for way in ("whole", "in batches"):
+            command = [sys.executable, "-c", _READ, bench.rows, way]
+            read = statistics.median(float(subprocess.check_output(command)) for _ in range(3))
+            ratios.append(f"{cost.cpu / read:.1f}x the CPU time of reading it {way} ({read:.1f} s)")
+        report(f"1M rows of Parquet, {name}", cost, "; ".join(ratios))
 
 
 def text(bench: Bench) -> None:
-    """A quarter of the rows, since the earlier release takes minutes for all."""
-    table = pq.ParquetFile(bench.rows).read_row_group(0)
+    table = pq.read_table(bench.rows)
     for name in ("user", "item", "category", "items", "categories"):
         column = table[name].combine_chunks()
         listed = name in ("items", "categories")
         words = pc.binary_join_element_wise(f"{name[0]}-", (column.values if listed else column).cast("str"), "")
         column = pa.LargeListArray.from_arrays(column.offsets, words) if listed else words
         table = table.set_column(table.column_names.index(name), name, column)
-    pq.write_table(table, bench.rows.with_name("strings.parquet"), row_group_size=1 << 15)
-    bench.beside_earlier("262,144 rows with string ids", bench.variant("strings", "strings.parquet"))
+    pq.write_table(table, bench.rows.with_name("strings.parquet"), row_group_size=1 << 18)
+    bench.beside_earlier("1M rows with string ids", bench.variant("strings", "strings.parquet"))
     lists = "array_to_string(items, '^') AS items, array_to_string(categories, '^') AS categories"
-    query = f"SELECT * REPLACE ({lists}) FROM '{bench.rows}' LIMIT {len(table)}"
+    query = f"SELECT * REPLACE ({lists}) FROM '{bench.rows}'"
     duckdb.sql(f"COPY ({query}) TO '{bench.rows.with_name('train.csv')}'")
-    bench.beside_earlier("262,144 rows of CSV with text lists", bench.variant("csv", "train.csv"))
+    bench.beside_earlier("1M rows of CSV with text lists", bench.variant("csv", "train.csv"))
 
 
 def log(bench: Bench) -> None:

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from benchmarks import stock
 from benchmarks.shapes import CATEGORIES, SHAPES, USERS
+from dinrec.inputs.system.memory import reuse_freed_memory
 from dinrec.trainer.distributed.ranks import Ranks, joined
-from dinrec.trainer.training.speed import reuse_freed_memory
 
 SHAPE = SHAPES["small"]
 _BUCKETS = {"user": USERS, "item": SHAPE.items, "items": SHAPE.items, "category": CATEGORIES, "categories": CATEGORIES}

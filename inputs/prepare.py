@@ -24,6 +24,7 @@ from dinrec.inputs.storage.cache import cache_folder, fingerprint, identity_of
 from dinrec.inputs.storage.checksums import Checksums, Damaged, digest_of, read_seal, seal, verify
 from dinrec.inputs.storage.drafts import Draft, scratch_in
 from dinrec.inputs.storage.split import Split
+from dinrec.inputs.system.memory import reuse_small_blocks
 from dinrec.inputs.system.workers import ALONE, WorkerLost, Workers
 
 CACHE_VERSION = 5
@@ -136,6 +137,7 @@ def _rebuild(
 
 def _build(schema: Schema, files: dict[str, list[File]], folder: Path, earlier: Earlier | None, team: Workers) -> None:
     files = team.on_leader(lambda: files)  # A forked worker can't use its parent's connections, and gets new ones so.
+    reuse_small_blocks()
     draft = Draft(folder, team)
     fitting = Fitting(schema, folder / "encoding", draft.scratch, earlier)
     findings = source_of(schema).build(files, fitting, draft)

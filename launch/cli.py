@@ -1,5 +1,7 @@
 """The `dinrec` command. Imports wait until a command needs them, so that help and mistakes answer at once."""
 
+import atexit
+import gc
 import json
 import os
 import re
@@ -92,6 +94,7 @@ def prepare(
     settings: Settings = None,
 ) -> None:
     """Encode a job's data ahead of training, and sum it up. This needs no GPU, and also runs under torchrun."""
+    gc.set_threshold(50_000)  # Imports make many objects and no garbage.
     from dinrec.launch.prepare import local_workers, prepare_and_show, prepare_as_rank
     from dinrec.trainer.job.loading import parse_overrides
 
@@ -254,6 +257,7 @@ def doctor() -> None:
 
 def main() -> None:
     show_log()
+    atexit.register(gc.freeze)  # Collecting the libraries' objects at the end would take half a second.
     try:
         app(list(_one_setting_each(sys.argv[1:])))
     except ModuleNotFoundError as error:

@@ -4,22 +4,18 @@ These codes are provisional. Table rows are known only when all workers' counts 
 """
 
 from collections.abc import Sequence
-from typing import Any
 
-import numba
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic
 
+from dinrec.inputs.fields.keys import are_plain_integers, mix
 from dinrec.inputs.fields.parsing import Numbered
 from dinrec.inputs.reading.ids import CodedIds, Ids
 from dinrec.inputs.samples import Array, Samples
+from dinrec.inputs.system.compiled import LOOK_AHEAD, compiled, prefetch, read_only, take
 
 _SLOT = np.dtype([("key", "<u8"), ("code", "<i4")])
 """Its code is 0 while it is empty, and else one more than the key's."""
 _FIRST_CAPACITY = 1 << 10
-_LOOK_AHEAD = 16
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -39,7 +35,7 @@ class KeyTable:
     def codes(self, keys: Array) -> Array:
         codes, done = np.empty(len(keys), np.int32), 0
         while True:
-            more, self._size = _number(_read_only(keys[done:]), codes[done:], self._slots, self._keys, self._size)
+            more, self._size = _number(read_only(keys[done:]), codes[done:], self._slots, self._keys, self._size)
             done += more
             if done == len(keys):
                 return codes
@@ -80,11 +76,7 @@ class Dictionary:
         return _with_room(self._tallies, len(self.keys))[: len(self.keys), 0]
 
     def number(self, columns: Sequence[Ids]) -> Numbered:
-        codes = [
-            self._codes(ids.keys).take(ids.codes) if isinstance(ids, CodedIds) else self._codes(ids.each())
-            for ids in columns
-        ]
-        return Numbered(codes, self.keys, self.unhashed)
+        return Numbered(list(map(self._codes_of, columns)), self.keys, self.unhashed)
 
     def count(self, samples: Samples, feature: str) -> None:
         """Add unshared samples, whose ids are codes."""
@@ -97,6 +89,13 @@ class Dictionary:
         _count(np.concatenate(arrays), np.stack(all_offsets), self._tallies, self.samples)
         self.samples += len(samples)
 
+    def _codes_of(self, ids: Ids) -> Array:
+        if isinstance(ids, CodedIds):
+            return take(self._codes(ids.keys), ids.codes)
+        if are_plain_integers(ids.values):
+            return self._codes(_mixed(read_only(ids.values.to_numpy().astype(np.int64, copy=False))))
+        return self._codes(ids.each())
+
     def _codes(self, keys: Array) -> Array:
         known = len(self)
         codes = self._keys.codes(keys)
@@ -105,7 +104,7 @@ class Dictionary:
         self._bucket_of = _with_room(self._bucket_of, len(self))
         new_buckets = self._keys.keys[known:] % np.uint64(self._buckets)
         self._bucket_of[known : len(self)] = self._bucket_keys.codes(new_buckets)
-        return self._bucket_of.take(codes)
+        return take(self._bucket_of, codes)
 
 
 def _with_room(array: Array, rows: int) -> Array:
@@ -117,34 +116,24 @@ def _with_room(array: Array, rows: int) -> Array:
     return larger
 
 
-def _read_only(array: Array) -> Array:
-    """Numba would compile a function twice, for arrays that can be written to and for those that can't."""
-    view = array.view()
-    view.flags.writeable = False
-    return view
+_mix = compiled(mix)
 
 
-@intrinsic
-def _prefetch(_: Any, array: Any, index: Any) -> Any:
-    """Start fetching `array[index]` from memory. Most of a large table is in no cache."""
-
-    def emit(context: Any, code: Any, signature: Any, arguments: Any) -> None:
-        data = context.make_array(signature.args[0])(context, code, arguments[0]).data
-        address, flag = code.bitcast(code.gep(data, [arguments[1]]), cgutils.voidptr_t), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, flag, flag, flag])
-        prefetch = cgutils.get_or_insert_function(code.module, kind, "llvm.prefetch.p0")
-        code.call(prefetch, [address, flag(0), flag(3), flag(1)])  # to read, into every level, as data
-
-    return numba.void(array, index), emit
+@compiled
+def _mixed(numbers: Array) -> Array:
+    keys = np.empty(len(numbers), np.uint64)
+    for i in range(len(numbers)):
+        keys[i] = _mix(np.uint64(numbers[i]))
+    return keys
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _number(keys: Array, codes: Array, slots: Array, known: Array, size: int) -> tuple[int, int]:
     """Returns how many keys it has numbered before `known` was full, and the new size."""
     mask, shift = np.uint64(len(slots) - 1), np.uint64(32)
     for i in range(len(keys)):
-        if i + _LOOK_AHEAD < len(keys):
-            _prefetch(slots, (keys[i + _LOOK_AHEAD] * _SPREAD >> shift) & mask)
+        if i + LOOK_AHEAD < len(keys):
+            prefetch(slots, (keys[i + LOOK_AHEAD] * _SPREAD >> shift) & mask)
         key = keys[i]
         at = (key * _SPREAD >> shift) & mask
         while slots[at].code and slots[at].key != key:
@@ -159,12 +148,15 @@ def _number(keys: Array, codes: Array, slots: Array, known: Array, size: int) ->
     return len(keys), size
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _count(codes: Array, offsets: Array, tallies: Array, samples_before: int) -> None:
     """`offsets` has a row for each column of the feature. A sample counts once, in however many of them an id is."""
     for sample in range(offsets.shape[1] - 1):
         number = samples_before + sample + 1
         for column in range(len(offsets)):
-            for code in codes[offsets[column, sample] : offsets[column, sample + 1]]:
+            for i in range(offsets[column, sample], offsets[column, sample + 1]):
+                if i + LOOK_AHEAD < len(codes):
+                    prefetch(tallies, 2 * codes[i + LOOK_AHEAD])
+                code = np.uint32(codes[i])
                 tallies[code, 0] += tallies[code, 1] != number
                 tallies[code, 1] = number

@@ -1,7 +1,6 @@
 """What training learnt about raw values: vocabularies and number scales. All scoring goes through it."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -47,14 +46,14 @@ class Encoding:
         return vocabulary.counts[keys] > 0 if vocabulary.hashed else vocabulary.rows(keys) != UNSEEN
 
     def encode(self, parsed: Parsed) -> Samples:
+        """Turn ids into table rows, and scale the numbers."""
         rows = {name: self.vocabularies[name].rows(keys) for name, keys in parsed.keys.items()}
-        return self.with_rows(parsed.samples, rows)
+        return self.with_scaled_numbers(parsed.samples.with_ids(lambda feature, codes: rows[feature].take(codes)))
 
-    def with_rows(self, samples: Samples, rows: Mapping[str, Array]) -> Samples:
-        """Turn each code into its feature's `rows[code]`, and each number into a scaled value and a "missing" flag."""
+    def with_scaled_numbers(self, samples: Samples) -> Samples:
+        """Each number becomes a scaled value and a flag for "missing"."""
         scaled = ((np.arcsinh(samples.numbers) - self.mean) / self.deviation).clip(-_CLIP, _CLIP)
-        numbers = np.hstack([np.nan_to_num(scaled), np.isnan(scaled)], dtype=np.float32)
-        return replace(samples.with_ids(lambda feature, codes: rows[feature].take(codes)), numbers=numbers)
+        return replace(samples, numbers=np.hstack([np.nan_to_num(scaled), np.isnan(scaled)], dtype=np.float32))
 
     def release(self) -> None:
         """Let go of the vocabularies' mapped pages."""

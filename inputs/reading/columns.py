@@ -123,6 +123,8 @@ def _factorize(chunk: Chunk, column: str, values: pa.Array, *, listed: bool = Fa
     """Only the distinct values are looked at closely. They are the column's cells, or the items of its lists."""
     if pa.types.is_integer(values.type):
         return IntegerIds(values)
+    if is_text(values) and (numbers := spelling.as_plain_integers(values)) is not None:
+        return IntegerIds(numbers)
     distinct, codes = _distinct(values)
     try:
         if pa.types.is_floating(distinct.type):

@@ -1,8 +1,10 @@
 """Numbers, ids and lists as people write them in text."""
 
 import unicodedata
+from collections.abc import Iterable
 from contextlib import suppress
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -16,6 +18,7 @@ _TRUE, _FALSE = pa.array(["true", "yes"]), pa.array(["false", "no"])
 _NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?)$"
 _GROUPED = r"^[-+]?[1-9]\d{0,2}(\%s\d{3})+(\%s\d*)?$"
 _THOUSANDS = r"[ \x{a0}\x{202f}\x{2019}']"
+_SMALLEST_BY_DIGITS = np.array([0, 0, *(10**power for power in range(1, 18))])
 _LIST_SEPARATORS = "^|;,\x02"
 
 
@@ -39,7 +42,25 @@ def nulled(text: pa.Array, flags: pa.Array) -> pa.Array:
 
 def contains(text: pa.Array, *pieces: str) -> bool:
     """Whether any value has any of the pieces."""
-    return any(pc.match_substring(text, piece).true_count for piece in pieces)
+    return any(pc.match_substring(text, piece).true_count for piece in _somewhere_in(text, pieces))
+
+
+def _somewhere_in(text: pa.Array, pieces: Iterable[str]) -> list[str]:
+    """Those in the array's bytes, which may be more than its values. That search is many times as fast as Arrow's."""
+    data = text.buffers()[2]
+    content = data.to_pybytes() if data else b""
+    return [piece for piece in pieces if piece.encode() in content]
+
+
+def as_plain_integers(text: pa.Array) -> pa.Array | None:
+    """The numbers, if all are written as a program would: up to 18 digits, with no sign and no leading zero."""
+    if not (pc.all(pc.ascii_is_decimal(text[:100])).as_py() and pc.all(pc.ascii_is_decimal(text)).as_py()):
+        return None
+    digits = pc.binary_length(text).fill_null(1).to_numpy()
+    if digits.max() > 18:
+        return None
+    numbers = text.cast(pa.int64())
+    return numbers if (numbers.fill_null(0).to_numpy() >= _SMALLEST_BY_DIGITS.take(digits)).all() else None
 
 
 def parse_numbers(text: pa.Array, decimal: str | None) -> pa.Array:
@@ -115,7 +136,8 @@ def unbracketed(text: pa.Array) -> pa.Array:
 
 def list_separator(text: pa.Array) -> str | None:
     """What separates the ids in `unbracketed` lists, or None if no list has several."""
-    found = {mark: at for mark in _LIST_SEPARATORS if (at := first(pc.match_substring(text, mark))) is not None}
+    marks = _somewhere_in(text, _LIST_SEPARATORS)
+    found = {mark: at for mark in marks if (at := first(pc.match_substring(text, mark))) is not None}
     if len(found) > 1:
         raise Misspelt(max(found.values()), f"lists could be separated by any of {list(found)}; set list_separator")
     if found or first(spaced := pc.match_substring_regex(text, r"\s")) is None:

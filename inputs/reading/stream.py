@@ -111,10 +111,12 @@ def opened(
         yield TableReader(file.table)
         return
     try:
-        with file.open() as stream:
-            head = stream.read(4)
-            parquet = head == PARQUET_MAGIC or file.path.endswith(".parquet")
-            head += b"" if parquet else stream.read(MAX_ROW_BYTES)
+        parquet, head = file.path.endswith(".parquet"), b""
+        if not parquet:
+            with file.open() as stream:
+                head = stream.read(4)
+                parquet = head == PARQUET_MAGIC
+                head += b"" if parquet else stream.read(MAX_ROW_BYTES)
         with file.open(watch) as stream:
             if parquet:
                 with _seekable(stream) as whole:

@@ -22,3 +22,13 @@ def prefetched(work: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+
+def in_background(items: Iterable[A]) -> Iterator[A]:
+    """The same items, of which a thread makes the next while the caller works on one."""
+    boxed = ((item,) for item in items)
+    with ThreadPoolExecutor(1, "dinrec-input") as thread:
+        pending = thread.submit(next, boxed, None)
+        while box := pending.result():
+            pending = thread.submit(next, boxed, None)
+            yield box[0]

@@ -13,13 +13,13 @@ from dinrec.inputs.reading.files import Data, files_of
 from dinrec.inputs.samples import Array, Samples
 from dinrec.inputs.scores import probability, write_scores
 from dinrec.inputs.sources.choice import source_of
+from dinrec.inputs.system.memory import reuse_freed_memory
 from dinrec.trainer.distributed.ranks import joined
 from dinrec.trainer.evaluation.evaluator import Evaluator
 from dinrec.trainer.evaluation.metrics import Metrics
 from dinrec.trainer.model.sharded import Model
 from dinrec.trainer.run.checkpoint.series import Checkpoints
 from dinrec.trainer.run.folder import Run, prepare_job
-from dinrec.trainer.training.speed import reuse_freed_memory
 
 
 def evaluate(run: str | PathLike[str], data: Data | None = None) -> Metrics:

@@ -17,6 +17,7 @@ from dinrec.inputs.errors import UserError
 from dinrec.inputs.loader import Loader, held_out
 from dinrec.inputs.prepare import Prepared
 from dinrec.inputs.samples import Samples
+from dinrec.inputs.system.memory import reuse_freed_memory
 from dinrec.trainer.distributed.process import Stopped, noting_signals
 from dinrec.trainer.distributed.ranks import Ranks, joined
 from dinrec.trainer.distributed.watchdog import Watchdog, collective_timeout
@@ -31,7 +32,6 @@ from dinrec.trainer.run.checkpoint.writing import Snapshot
 from dinrec.trainer.run.folder import Run, prepare_job
 from dinrec.trainer.run.progress import Progress, Validation
 from dinrec.trainer.training.monitor import Monitor
-from dinrec.trainer.training.speed import reuse_freed_memory
 from dinrec.trainer.training.stages import stages_of
 from dinrec.trainer.training.step import Stepper
 

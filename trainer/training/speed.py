@@ -3,8 +3,6 @@
 They follow from the job and never from a timing, so that a rerun makes the same.
 """
 
-import ctypes
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +13,6 @@ from dinrec.trainer.job.config import Job
 
 # Events on a rank. Numba takes seconds, once per machine, and torch.compile about a minute.
 _EVENTS_THAT_REPAY = {"cpu": 1_500_000, "cuda": 1_000_000_000}
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class StepPlan(NamedTuple):
@@ -60,11 +57,3 @@ def _why_not_repaid(job: Job, device: torch.device, events: float) -> str | None
     if job.train.compile is not None:
         return None if job.train.compile else "train.compile is false"
     return None if events >= _EVENTS_THAT_REPAY[device.type] else "the job is too short to repay compiling"
-
-
-@cache
-def reuse_freed_memory() -> None:
-    """Keep freed memory in the process. glibc returns each large block, and every step would fault it in again."""
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_MAX, 0)
-    libc.mallopt(_M_TRIM_THRESHOLD, -1)

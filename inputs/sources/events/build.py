@@ -2,8 +2,10 @@
 
 import collections
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,13 +21,13 @@ from dinrec.inputs.fields.parsing import Parsed
 from dinrec.inputs.reading import columns
 from dinrec.inputs.reading.chunk import Chunk
 from dinrec.inputs.reading.files import File
-from dinrec.inputs.samples import Array, Samples, offsets_of
+from dinrec.inputs.samples import Array, Lists, Samples
 from dinrec.inputs.sources.events.carrying import Carrier, Moved
 from dinrec.inputs.sources.events.columns import column_of, context_features, item_features, keyed_samples, parse_keyed
-from dinrec.inputs.sources.events.counts import Counter
+from dinrec.inputs.sources.events.counts import Counter, FieldCounts
 from dinrec.inputs.sources.events.histories import Histories, HistoriesWriter, LogFacts
 from dinrec.inputs.sources.events.log import EventLog
-from dinrec.inputs.sources.events.negatives import write_negatives
+from dinrec.inputs.sources.events.negatives import negatives_folder, touched_items, write_negatives
 from dinrec.inputs.sources.events.sorting import BLOCK_EVENTS, SortedLog
 from dinrec.inputs.sources.events.split import open_splits
 from dinrec.inputs.sources.events.timeline import SPLITS, Timeline, cut_times, cuts_by_share, lay_out
@@ -34,7 +36,8 @@ from dinrec.inputs.storage.arrays import Arrays, ArraysWriter
 from dinrec.inputs.storage.drafts import Draft
 from dinrec.inputs.storage.split import Split
 from dinrec.inputs.storage.store import Store, StoreWriter, write_store
-from dinrec.inputs.system.prefetch import prefetched
+from dinrec.inputs.system.compiled import take
+from dinrec.inputs.system.prefetch import in_background, prefetched
 
 log = logging.getLogger("dinrec")
 
@@ -63,6 +66,18 @@ def _estimate_unseen(train: Split, encoding: Encoding) -> dict[str, float]:
     return {name: count * (len(train) / rows) for name, count in holders.items()}
 
 
+class _LaidOut(NamedTuple):
+    block: pa.RecordBatch
+    item: Array
+    """Each event's place in the catalogue."""
+    timeline: Timeline
+    wanted: int
+    targets: list[Samples]
+    """Of each split. They count users and events from the block's first."""
+    counter: Counter
+    touched: Lists | None
+
+
 class _Builder:
     def __init__(
         self, schema: Schema, source: SortedLog, fitting: Fitting, earlier: EventLog | None, folder: Path
@@ -81,6 +96,9 @@ class _Builder:
             self.item_keys = np.union1d(self.item_keys, earlier.catalogue.group)
             index, self.present = locate(table[0].to_numpy(), self.item_keys)
             table = table.take(index)
+        order = np.argsort(source.items.keys)
+        self.item_of_code = np.empty(len(order), np.int32)
+        self.item_of_code[order] = np.searchsorted(self.item_keys, source.items.keys[order])
         self.listed = table["listed"].to_numpy(zero_copy_only=False) & self.present
         self.catalogue = parse_keyed(keyed_samples(table, item_features(schema), schema), schema)
         self.fitting = fitting
@@ -89,28 +107,44 @@ class _Builder:
         self.users = self.remembered = self.wanted_events = 0
         self.draws: list[Array] = []
         self.trained_on, self.popularity, self.positives = self.listed.copy(), *np.zeros((2, len(table)))
-        self.in_history = {name: np.zeros(len(self.catalogue.keys[name])) for name in self.catalogue.samples.ids}
-        self.as_candidate = {name: np.zeros_like(counts) for name, counts in self.in_history.items()}
+        self.field_counts = {name: FieldCounts(len(self.catalogue.keys[name])) for name in self.catalogue.samples.ids}
         self.ages = np.zeros(AGE_ROWS)
         self.behaviours_found = np.zeros(len(self.config.targets or []), bool)
 
     def run(self) -> Encoding:
-        for block in self.source.blocks():
-            self._add(block)
+        for laid_out in prefetched(self._lay_out, in_background(self.source.blocks())):
+            self._add(laid_out)
         log.info("Encoding the events")
         pa.default_memory_pool().release_unused()
         return self._finish()
 
-    def _add(self, block: pa.RecordBatch) -> None:
-        config = self.config
-        users, time = block["who"].to_numpy(), block["time"].to_numpy()
-        distinct, index = np.unique(block["item"].to_numpy(), return_inverse=True)
-        item = np.searchsorted(self.item_keys, distinct).astype(np.int32)[index]
+    def _lay_out(self, block: pa.RecordBatch) -> _LaidOut:
+        """What doesn't depend on the earlier blocks, and so can be done in any thread."""
+        config, time = self.config, block["time"].to_numpy()
+        item = take(self.item_of_code, block["item"].to_numpy())
         label = block["label"].to_numpy() if config.label else None
         rest = block["rest"].to_numpy() if self.source.has_rests else None
         wanted = self._wanted(block)
-        self.wanted_events += int(wanted.sum())
-        timeline = lay_out(users, time, rest, wanted, label, self.cuts, config)
+        timeline = lay_out(block["who"].to_numpy(), time, rest, wanted, label, self.cuts, config)
+        pointers = {"item": item, "end": timeline.end, "length": timeline.length.astype(np.int32)}
+        context = keyed_samples(block, context_features(self.schema), self.schema)
+        context = replace(
+            context,
+            label=context.label if label is None else label,
+            group=timeline.user.astype(np.uint64),
+            pointers=pointers | ({"time": time} if config.ages else {}),
+        )
+        targets = [context.take(np.flatnonzero(timeline.target & (timeline.period == p))) for p in range(len(SPLITS))]
+        touched = None if config.label else touched_items(timeline, item, config.splits_by_time)
+        return _LaidOut(
+            block, item, timeline, int(wanted.sum()), targets, Counter(timeline, config.max_length), touched
+        )
+
+    def _add(self, laid_out: _LaidOut) -> None:
+        block, item, timeline = laid_out.block, laid_out.item, laid_out.timeline
+        config, users, time = self.config, block["who"].to_numpy(), block["time"].to_numpy()
+        rest = block["rest"].to_numpy() if self.source.has_rests else None
+        self.wanted_events += laid_out.wanted
         self.events.append(("users",), users[timeline.firsts])
         self.events.append_offsets(("offsets",), timeline.offsets)
         self.events.append(("time",), time[timeline.remembered])
@@ -122,24 +156,19 @@ class _Builder:
             self.events.append(
                 ("began", "rest"), (np.zeros(len(time), np.int16) if rest is None else rest)[timeline.firsts]
             )
-        pointers = {"item": item, "end": timeline.end + self.remembered, "length": timeline.length.astype(np.int32)}
-        context = keyed_samples(block, context_features(self.schema), self.schema)
-        context = replace(
-            context,
-            label=context.label if label is None else label,
-            group=(timeline.user + self.users).astype(np.uint64),
-            pointers=pointers | ({"time": time} if config.ages else {}),
-        )
-        for period, name in enumerate(SPLITS):
-            targets = context.take(np.flatnonzero(timeline.target & (timeline.period == period)))
+        for name, targets in zip(SPLITS, laid_out.targets, strict=True):
+            pointers = targets.pointers | {"end": targets.pointers["end"] + self.remembered}
+            targets = replace(targets, group=targets.group + np.uint64(self.users), pointers=pointers)
             self.targets[name].append(targets)
             if name == "train":
                 parsed = parse_keyed(targets, self.schema)
                 counts = {name: parsed.samples.containing(name, len(keys)) for name, keys in parsed.keys.items()}
                 self.fitting.add(parsed, {k: n * config.samples_per_target for k, n in counts.items()})
-        self._count(block, timeline, item)
-        if not config.label:
-            self._note_touched(timeline, item)
+        self._count(block, timeline, item, laid_out.counter)
+        if touched := laid_out.touched:
+            self.touched.append_offsets(("offsets",), touched.offsets)
+            for name, values in touched.values.items():
+                self.touched.append((name,), values)
         self.users, self.remembered = self.users + len(timeline.firsts), self.remembered + int(timeline.offsets[-1])
 
     def _finish(self) -> Encoding:
@@ -158,17 +187,20 @@ class _Builder:
             ages = Parsed(self.catalogue.samples.take(np.arange(0)), {AGE: np.arange(AGE_ROWS, dtype=np.uint64)}, {})
             self.fitting.add(ages, {AGE: self.ages * config.samples_per_target})
         encoding = self.fitting.finish()
-        moved = self._write_log(self.events.finish(), encoding)
+        with ThreadPoolExecutor(1) as thread:
+            writing_log = thread.submit(self._write_log, self.events.finish(), encoding)
+            self._write_targets(stores, encoding, writing_log.result() if self.earlier else None)
+            writing_log.result()
+        return encoding
+
+    def _write_targets(self, stores: dict[str, Store], encoding: Encoding, moved: Moved | None) -> None:
         for name, store in stores.items():
             if len(store):
                 chunks = store.shuffled() if name == "train" else store.in_order()
                 if moved:
-                    chunks = (moved.repoint(chunk, config.max_length) for chunk in chunks)
-                write_store(
-                    prefetched(lambda keyed: encoding.encode(parse_keyed(keyed, self.schema)), chunks),
-                    self.folder / name,
-                )
-        return encoding
+                    chunks = (moved.repoint(chunk, self.config.max_length) for chunk in chunks)
+                encoded = (encoding.encode(parse_keyed(keyed, self.schema)) for keyed in in_background(chunks))
+                write_store(in_background(encoded), self.folder / name)
 
     def _target_keys(self) -> Array:
         targets = pa.record_batch({"targets": list(map(str, self.config.targets or []))})
@@ -179,16 +211,16 @@ class _Builder:
             return np.ones(len(block), bool)
         behaviours = block[column_of(self.config.behaviour, self.schema)].to_numpy()
         matches = behaviours == self._target_keys()[:, None]
-        self.behaviours_found |= matches.any(1)
+        self.behaviours_found[matches.any(1)] = True
         return matches.any(0)
 
-    def _count(self, block: pa.RecordBatch, timeline: Timeline, item: Array) -> None:
-        config, counter = self.config, Counter(timeline, self.config.max_length)
+    def _count(self, block: pa.RecordBatch, timeline: Timeline, item: Array, counter: Counter) -> None:
+        config = self.config
         self.trained_on[item[timeline.period == 0]] = True
         np.add.at(self.popularity, item[(timeline.period == 0) & timeline.remembered], 1.0)
         np.add.at(self.positives, item[counter.targets], 1.0)
         for name, codes in self.catalogue.samples.ids.items():
-            counter.add_field(codes[item], self.in_history[name], self.as_candidate[name])
+            counter.add_field(take(codes, item), self.field_counts[name])
         if config.ages:
             counter.add_ages(block["time"].to_numpy(), self.ages)
         if kind := config.behaviour:
@@ -196,39 +228,37 @@ class _Builder:
             self.events.append(("behaviour",), keyed.ids[kind][timeline.remembered])
             # A candidate has no behaviour yet. It gets the null id, which is appended here to have a code.
             parsed = parse_keyed(replace(keyed, ids={kind: np.append(keyed.ids[kind], NULL_KEY)}), self.schema)
-            codes, counts = parsed.samples.ids[kind], np.zeros(len(parsed.keys[kind]))
-            counter.add_field(codes[:-1], counts, None)
+            codes, field = parsed.samples.ids[kind], FieldCounts(len(parsed.keys[kind]))
+            counter.add_field(codes[:-1], field)
+            counts = field.in_history
             counts[codes[-1]] = len(counter.targets)
             self.fitting.add(parsed, {kind: counts * config.samples_per_target})
         draws = np.bincount(timeline.user[counter.targets], minlength=len(timeline.firsts))
         self.draws.append(draws * (config.samples_per_target - 1))
 
-    def _note_touched(self, timeline: Timeline, item: Array) -> None:
-        """Each user's distinct items, with the first period that must avoid them."""
-        period = timeline.period if self.config.splits_by_time else 0
-        triples = np.sort((timeline.user << 33) | (item.astype(np.int64) << 2) | period)
-        triples = triples[np.diff(triples >> 2, prepend=-1) != 0]
-        self.touched.append_offsets(("offsets",), offsets_of(np.bincount(triples >> 33)))
-        self.touched.append(("item",), (triples >> 2 & 0x7FFFFFFF).astype(np.int32))
-        self.touched.append(("period",), (triples & 3).astype(np.uint8))
-
     def _write_negatives(self) -> Array:
         """Training draws from the items known by then, and the others from all. Returns what training expects."""
         touched, draws = self.touched.finish(), np.concatenate(self.draws)
         weights = self.present + self.popularity.astype(np.int64) * (self.config.sampling == "popularity")
-        for period in (1, 2):
-            write_negatives(touched, period, weights, draws, self.folder / f"{SPLITS[period]}-negatives")
-        return write_negatives(touched, 0, weights * self.trained_on, draws, self.folder / "train-negatives")
+
+        def write(period: int) -> Array:
+            folder = self.folder / negatives_folder(SPLITS[period], self.config)
+            if period == 0:
+                return write_negatives(touched, period, weights * self.trained_on, draws, folder)
+            return write_negatives(touched, period, weights, None, folder)
+
+        expected, *_ = prefetched(write, range(len(SPLITS) if self.config.splits_by_time else 2))
+        return expected
 
     def _fit_catalogue(self, negatives: Array) -> None:
         """Count the items' features, given how often each item is expected as a negative."""
         samples, keys, _ = self.catalogue
         each, counts = self.config.samples_per_target, dict[str, Array]()
         for name, codes in samples.ids.items():
-            drawn = np.bincount(codes, negatives, len(keys[name]))
+            field, drawn = self.field_counts[name], np.bincount(codes, negatives, len(keys[name]))
             # A negative is never an item of its history, but it may well share a category with one.
             shared = 0 if name == self.config.item else drawn / max(negatives.sum(), 1) * (each - 1)
-            counts[name] = self.in_history[name] * (each - shared) + self.as_candidate[name] + drawn
+            counts[name] = field.in_history * (each - shared) + field.as_candidate + drawn
         for name, bag in samples.bags.items():
             pairs = np.unique(np.repeat(np.arange(len(samples)), bag.lengths) << 32 | bag.values[name])
             counts[name] = np.bincount(pairs & 0xFFFFFFFF, (self.positives + negatives)[pairs >> 32], len(keys[name]))
@@ -262,7 +292,7 @@ class _Builder:
         writer = HistoriesWriter(folder, self.source.has_rests)
         for start in range(0, max(self.users + 1, self.remembered), BLOCK_EVENTS):
             piece = {name: array[start : start + BLOCK_EVENTS] for name, array in events.under().items()}
-            fields = {name: rows[piece["item"]] for name, rows in catalogue.ids.items()}
+            fields = {name: take(rows, piece["item"]) for name, rows in catalogue.ids.items()}
             if self.config.behaviour:
                 fields[self.config.behaviour] = encoding.rows(self.config.behaviour, piece["behaviour"])
             writer.append(piece, fields)

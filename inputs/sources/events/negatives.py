@@ -8,7 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from dinrec.inputs.samples import Array, offsets_of
+from dinrec.inputs.config import EventsConfig
+from dinrec.inputs.samples import Array, Lists, offsets_of, run_starts
+from dinrec.inputs.sources.events.timeline import Timeline
 from dinrec.inputs.storage.arrays import Arrays, ArraysWriter
 
 _USERS_PER_BLOCK = 1 << 15
@@ -40,7 +42,20 @@ def search_within(values: Array, low: Array, high: Array, sought: Array, *, incl
     return low
 
 
-def write_negatives(touched: Arrays, period: int, weights: Array, draws: Array, folder: Path) -> Array:
+def negatives_folder(split: str, config: EventsConfig) -> str:
+    """Unless the split is by time, valid and test avoid the same items."""
+    return "valid-negatives" if split == "test" and not config.splits_by_time else f"{split}-negatives"
+
+
+def touched_items(timeline: Timeline, item: Array, by_period: bool) -> Lists:
+    """Each user's distinct items, with the first period that must avoid them."""
+    triples = np.sort((timeline.user << 33) | (item.astype(np.int64) << 2) | (timeline.period if by_period else 0))
+    triples = triples[run_starts(triples >> 2)]
+    values = {"item": (triples >> 2 & 0x7FFFFFFF).astype(np.int32), "period": (triples & 3).astype(np.uint8)}
+    return Lists(offsets_of(np.bincount(triples >> 33)), values)
+
+
+def write_negatives(touched: Arrays, period: int, weights: Array, draws: Array | None, folder: Path) -> Array:
     """Prepare for drawing by these item `weights`, avoiding what each user had touched by the end of `period`.
 
     Returns how often each item is expected, if each user has that many `draws`.
@@ -50,19 +65,20 @@ def write_negatives(touched: Arrays, period: int, weights: Array, draws: Array, 
     writer.append(("edges",), edges.astype(narrow))
     writer.append(("even",), np.array([(weights == 1).all()]))
     everyone, not_them = 0.0, np.zeros(len(weights))
-    for first in range(0, len(draws), _USERS_PER_BLOCK):
+    for first in range(0, len(touched["offsets",]) - 1, _USERS_PER_BLOCK):
         bounds = touched["offsets",][first : first + _USERS_PER_BLOCK + 1]
         kept = touched["period",][bounds[0] : bounds[-1]] <= period
         items, offsets = touched["item",][bounds[0] : bounds[-1]][kept], offsets_of(kept)[bounds - bounds[0]]
-        mass, lengths = offsets_of(own := weights[items]), np.diff(offsets)
+        mass, lengths = offsets_of(own := weights.take(items)), np.diff(offsets)
         skipped = mass[1:] - np.repeat(mass[offsets[:-1]], lengths)
         free = edges[-1] - np.diff(mass[offsets])
         writer.append_offsets(("offsets",), offsets)
-        for name, array in {"free": free, "skipped": skipped, "free_before": edges[items] - skipped + own}.items():
+        for name, array in {"free": free, "skipped": skipped, "free_before": edges.take(items) - skipped + own}.items():
             writer.append((name,), array.astype(narrow))
-        rate = draws[first : first + _USERS_PER_BLOCK] * (free > 0) / np.maximum(free, 1)
-        everyone += rate.sum()
-        np.add.at(not_them, items, np.repeat(rate, lengths))
+        if draws is not None:
+            rate = draws[first : first + _USERS_PER_BLOCK] * (free > 0) / np.maximum(free, 1)
+            everyone += rate.sum()
+            np.add.at(not_them, items, np.repeat(rate, lengths))
         touched.release()
     writer.append(("skipped",), np.zeros(1, narrow))  # never empty, so that a clipped `take` has something to read
     writer.finish()

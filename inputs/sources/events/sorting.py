@@ -19,9 +19,10 @@ from dinrec.inputs.reading.files import File
 from dinrec.inputs.reading.stream import has_columns, read
 from dinrec.inputs.samples import Array
 from dinrec.inputs.sources.events.columns import column_of, context_features, item_features, keyed_columns, present_keys
+from dinrec.inputs.sources.events.items import LoggedItems
 from dinrec.inputs.sources.events.times import read_times
 from dinrec.inputs.system.limits import cpu_count, memory_limit
-from dinrec.inputs.system.prefetch import prefetched
+from dinrec.inputs.system.prefetch import in_background, prefetched
 
 log = logging.getLogger("dinrec")
 
@@ -58,6 +59,10 @@ class SortedLog:
             }
         )
         self._db.execute("SET enable_progress_bar = false")
+        self.items = LoggedItems()
+        self._firsts: list[pa.RecordBatch] = []
+        """The items' own columns, of events that were their item's earliest when they were read."""
+        self._time_range = np.inf, -np.inf
         self.rows = self._load("log", self._log_rows(files["path"]), scratch)
         if not self.rows:
             raise UserError(f"events.path: {files['path'][0].path} has no rows")
@@ -65,7 +70,7 @@ class SortedLog:
             raise UserError(f"events.items: {self._side[0].path} has no rows")
 
     def time_range(self) -> tuple[float, float]:
-        return self._db.execute("SELECT min(time), max(time) FROM log").fetchall()[0]
+        return self._time_range
 
     def sampled_times(self) -> Array:
         """Those of evenly spaced rows, the same at every start."""
@@ -78,19 +83,15 @@ class SortedLog:
         from_side, from_log = (
             "".join(f", {column_of(n, self._schema)}" for n in names) for names in (self._from_side, self._from_log)
         )
-        logged = "SELECT DISTINCT item FROM log"
-        if from_log:
-            # Two cheap aggregates and joins, which spill to disk where arg_min over all columns would not.
-            logged = f"""SELECT item {from_log} FROM log SEMI JOIN (
-                SELECT min(file_row_number) AS file_row_number
-                FROM log JOIN (SELECT item, min(time) AS time FROM log GROUP BY item) USING (item, time) GROUP BY item
-            ) USING (file_row_number)"""
-        listed = f"SELECT DISTINCT item {from_side} FROM side" if self._side else "SELECT item FROM log LIMIT 0"
+        self._db.register("logged", self._first_events())
+        listed = f"SELECT DISTINCT item {from_side} FROM side" if self._side else "SELECT item FROM logged LIMIT 0"
         table = self._db.sql(f"""
             SELECT item AS {column_of(self._events.item, self._schema)} {from_side} {from_log},
                    listed.item IS NOT NULL AS listed
-            FROM ({logged}) FULL JOIN ({listed}) AS listed USING (item) ORDER BY item
+            FROM logged FULL JOIN ({listed}) AS listed USING (item) ORDER BY item
         """).to_arrow_table()
+        self._db.unregister("logged")
+        self._firsts = []
         (catalogue,) = table.combine_chunks().to_batches()
         keys = catalogue[0].to_numpy()
         if len(twice := keys[1:][keys[1:] == keys[:-1]]):
@@ -98,8 +99,8 @@ class SortedLog:
         return catalogue
 
     def blocks(self) -> Iterator[pa.RecordBatch]:
-        """The events by user, time and file order, in blocks that hold whole users."""
-        unwanted = ["file_row_number", *(column_of(name, self._schema) for name in self._from_log)]
+        """The events by user, time and file order, in blocks that hold whole users. `item` has codes of `items`."""
+        unwanted = ["file_row_number"]
         if self._events.time and not self.has_rests:
             unwanted.append("rest")
         order = "who, time, rest" if self.has_rests else "who, time"
@@ -116,8 +117,10 @@ class SortedLog:
 
     def _load(self, name: str, batches: Iterable[pa.RecordBatch], scratch: Path) -> int:
         path, writer, rows = scratch / f"{name}.parquet", None, 0
-        for batch in batches:
-            writer = writer or pq.ParquetWriter(path, batch.schema, compression="none", use_dictionary=False)
+        for batch in in_background(batches):
+            writer = writer or pq.ParquetWriter(
+                path, batch.schema, compression="none", use_dictionary=False, write_statistics=False
+            )
             writer.write_batch(batch, row_group_size=1 << 17)
             rows += len(batch)
         if writer:
@@ -143,11 +146,30 @@ class SortedLog:
                 **keyed_columns(chunk, features, self._schema),
             }
 
-        rows = 0
-        for batch in map(pa.record_batch, prefetched(convert, read(files, list(dict.fromkeys(wanted)), events))):
-            yield batch if clock else batch.append_column("time", np.arange(rows, rows + len(batch), dtype=float))
+        rows, chunks = 0, in_background(read(files, list(dict.fromkeys(wanted)), events))
+        for batch in map(pa.record_batch, prefetched(convert, chunks)):
+            if not clock:
+                batch = batch.append_column("time", np.arange(rows, rows + len(batch), dtype=float))
+            yield self._with_item_codes(batch)
             rows += len(batch)
         log.info("Sorting %s events", f"{rows:,}")
+
+    def _with_item_codes(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """The items' own columns are set aside, and so need no sorting."""
+        time, own = batch["time"].to_numpy(), [column_of(name, self._schema) for name in self._from_log]
+        self._time_range = float(time.min(initial=self._time_range[0])), float(time.max(initial=self._time_range[1]))
+        codes, is_earliest = self.items.add(batch["item"].to_numpy(), time)
+        batch = batch.append_column("code", codes)
+        self._firsts.append(batch.select(["item", "code", *own]).filter(is_earliest))
+        if sum(map(len, self._firsts)) > 2 * len(self.items.keys) + BLOCK_EVENTS:
+            self._firsts = self._first_events().to_batches()
+        return batch.drop_columns(["item", *own]).rename_columns({"code": "item"})
+
+    def _first_events(self) -> pa.Table:
+        """A row for each item. Of its rows in `_firsts`, the last is the earliest event."""
+        table, last = pa.Table.from_batches(self._firsts), np.zeros(len(self.items.keys), np.int64)
+        np.maximum.at(last, table["code"].to_numpy(), np.arange(len(table)))
+        return table.take(last)
 
     def _side_rows(self, files: Sequence[File]) -> Iterator[pa.RecordBatch]:
         item = self._events.item

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from dinrec.inputs.config import Schema
+from dinrec.inputs.config import EventsConfig, Schema
 from dinrec.inputs.fields.encoding import Encoding
 from dinrec.inputs.fields.keys import scramble
 from dinrec.inputs.samples import Array, Samples, run_starts
 from dinrec.inputs.sources.events.log import EventLog
-from dinrec.inputs.sources.events.negatives import Negatives
+from dinrec.inputs.sources.events.negatives import Negatives, negatives_folder
 from dinrec.inputs.sources.events.timeline import SPLITS
 from dinrec.inputs.storage.split import Split
 from dinrec.inputs.storage.store import Store
@@ -19,9 +19,10 @@ from dinrec.inputs.storage.store import Store
 class EventSplit(Split):
     """A user who has touched every item has no negatives. Their rows get weight 0, which makes them filler."""
 
-    def __init__(self, folder: Path, log: EventLog, unit: int) -> None:
+    def __init__(self, folder: Path, log: EventLog, config: EventsConfig) -> None:
+        unit = config.samples_per_target
         self._targets, self._log, self.unit = Store(folder), log, unit
-        self._negatives = Negatives(folder.with_name(f"{folder.name}-negatives")) if unit > 1 else None
+        self._negatives = Negatives(folder.with_name(negatives_folder(folder.name, config))) if unit > 1 else None
         self._held_out = folder.name != "train"
         self._salt = SPLITS.index(folder.name) << 56
         self.digest, self.shares_histories = self._targets.digest, unit > 1
@@ -69,5 +70,5 @@ class EventSplit(Split):
 
 def open_splits(folder: Path, schema: Schema, encoding: Encoding) -> dict[str, Split]:
     assert schema.events
-    log, unit = EventLog(schema, encoding), schema.events.samples_per_target
-    return {name: EventSplit(folder / name, log, unit) for name in SPLITS if (folder / name).exists()}
+    log = EventLog(schema, encoding)
+    return {name: EventSplit(folder / name, log, schema.events) for name in SPLITS if (folder / name).exists()}

@@ -17,6 +17,7 @@ from dinrec.inputs.sources.rows.pieces import read_piece, rows_carried, write_pi
 from dinrec.inputs.storage.drafts import Draft
 from dinrec.inputs.storage.flat import flatten
 from dinrec.inputs.storage.sharing import request_starts
+from dinrec.inputs.system.compiled import take
 from dinrec.inputs.system.progress import Progress
 
 STARTS = "starts"
@@ -77,8 +78,8 @@ def _encode_piece(path: Path, rows: dict[str, Array], carried: int, encoding: En
     target = path.with_name(_encoded_name(path.name))
     if not path.exists():  # an earlier start came this far
         return read_piece(target)
-    samples = encoding.with_rows(read_piece(path), rows)
-    samples = replace(samples, pointers={STARTS: request_starts(samples.owner, carried)})
+    samples = read_piece(path).with_ids(lambda feature, codes: take(rows[feature], codes))
+    samples = replace(encoding.with_scaled_numbers(samples), pointers={STARTS: request_starts(samples.owner, carried)})
     write_piece(samples, target)
     draft.settle(target)
     path.unlink()

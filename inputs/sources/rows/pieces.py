@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from dinrec.inputs.fields.moments import Moments
 from dinrec.inputs.fields.parsing import Parsed
 from dinrec.inputs.samples import Array, Samples
-from dinrec.inputs.storage.arrays import Mapped, write_at
+from dinrec.inputs.storage.arrays import Mapped
 from dinrec.inputs.storage.flat import flatten, unflatten
 
 _ALIGNMENT = 8
@@ -68,10 +68,11 @@ def write_piece(samples: Samples, path: Path) -> None:
         size += array.nbytes + -array.nbytes % _ALIGNMENT
     header = json.dumps(layout).encode()
     header += b" " * (-len(header) % _ALIGNMENT)
-    with path.open("wb", buffering=0) as file:
-        start = file.write(len(header).to_bytes(8, "little") + header)
-        for (_, _, at, _), array in zip(layout, arrays.values(), strict=True):
-            write_at(file.fileno(), start + at, array)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for array in arrays.values():
+            file.write(np.ascontiguousarray(array).data)
+            file.write(bytes(-array.nbytes % _ALIGNMENT))
 
 
 def read_piece(path: Path) -> Samples:

@@ -24,7 +24,7 @@ from dinrec.inputs.sources.rows.tasks import Task, plan_tasks, share_out
 from dinrec.inputs.storage.drafts import Draft
 from dinrec.inputs.storage.flat import flatten
 from dinrec.inputs.storage.sharing import sharing_histories
-from dinrec.inputs.system.prefetch import prefetched
+from dinrec.inputs.system.prefetch import in_background, prefetched
 from dinrec.inputs.system.progress import Progress
 
 _MOST_KEYS = 4_000_000
@@ -83,7 +83,7 @@ class _Reader:
         progress = Progress(f"Reading data.{self._split}", workers.size, shown=workers.leads)
         chunks = read(files, columns_of(self._schema, labelled=True), self._schema.source, progress=progress)
         unfinished = list(reversed(tasks))
-        for file, fields in prefetched(self._parse, chunks):
+        for file, fields in prefetched(self._parse, in_background(chunks)):
             self._draft.give_up_if_one_failed()
             while unfinished[-1] != task_of_file[file]:
                 self._finish_task(unfinished.pop())

@@ -20,6 +20,7 @@ from dinrec.inputs.storage.flat import OWNER, flatten, is_offsets
 from dinrec.inputs.storage.shared import SharedWriter, Written
 from dinrec.inputs.storage.sharing import MAX_CANDIDATES
 from dinrec.inputs.storage.shuffle import Blocks
+from dinrec.inputs.system.compiled import take_lists
 from dinrec.inputs.system.progress import Progress
 
 
@@ -110,7 +111,7 @@ def _arranged(block: _Block, order: Array) -> Samples:
     firsts, sizes = block.firsts[order], block.sizes[order]
     samples = replace(block.samples, histories={}, pointers={}).take(ranges(firsts, sizes))
     requests = block.samples.owner[firsts]
-    histories = {name: history.take(requests) for name, history in block.samples.histories.items()}
+    histories = {name: take_lists(history, requests) for name, history in block.samples.histories.items()}
     return replace(samples, histories=histories, owner=np.repeat(np.arange(len(firsts)), sizes))
 
 
