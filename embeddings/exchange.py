@@ -9,7 +9,7 @@ from torch import Tensor
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 
-from dinrec.embeddings.kernels import local_kernels, pool_single_ids
+from dinrec.embeddings.kernels import keys_of, local_kernels, pool_single_ids
 from dinrec.embeddings.plan import Plan
 from dinrec.inputs.samples import Array, Lists, offsets_of
 
@@ -73,12 +73,19 @@ class Exchange:
         if device.type == "cpu":
             for kernel in self._sequence_kernels:
                 pool_single_ids(kernel)
+        self._features = list(plan.keys)
+        """In the order that a query has them, which for one rank is that of its kernels."""
+        if self._alone:
+            feature_of = {key: feature for feature, key in plan.keys.items()}
+            self._features = [feature_of[key] for kernel in self._sequence_kernels for key in keys_of(kernel)]
 
     def query(self, groups: list[Fields], bags: dict[str, Lists], stride: int) -> Query:
         """Pack rows of every table, with NumPy alone. `stride` is the largest number of samples on any rank."""
         keys = self._plan.keys
         asked = {
-            feature: [group[feature] for group in groups if feature in group] for feature in keys if feature not in bags
+            feature: [group[feature] for group in groups if feature in group]
+            for feature in self._features
+            if feature not in bags
         }
         values = {keys[feature]: np.concatenate(arrays) for feature, arrays in asked.items()}
         places = None
@@ -105,7 +112,7 @@ class Exchange:
         """Start sending an uploaded query's ids."""
         sequences: _Local | _Remote
         if self._alone:  # One rank has nothing to exchange, so it skips TorchRec's per-step Python.
-            sequences = _Local(self._sequence_kernels[0], query.sequences.jagged())
+            sequences = _Local(self._sequence_kernels, query.sequences.jagged())
         else:
             sequences = _Remote(self._sharded.module["sequence"], query.sequences.jagged())
         bags = _Remote(self._sharded.module["pooled"], query.bags.jagged()) if query.bags else None
@@ -113,8 +120,14 @@ class Exchange:
 
 
 class _Local(NamedTuple):
-    kernel: Any
+    kernels: list[Any]
     ids: KeyedJaggedTensor
+
+    def look_up(self) -> Tensor:
+        if len(self.kernels) == 1:
+            return self.kernels[0](self.ids)
+        parts = self.ids.split([len(keys_of(kernel)) for kernel in self.kernels])
+        return torch.cat([kernel(ids) for kernel, ids in zip(self.kernels, parts, strict=True)])
 
 
 class _Remote:
@@ -137,7 +150,7 @@ class Lookup:
     def vectors(self) -> Vectors:
         """Look the ids up, with the weights as they are now. Call it once."""
         if isinstance(self._sequences, _Local):
-            vectors = self._sequences.kernel(self._sequences.ids)
+            vectors = self._sequences.look_up()
         else:
             found = self._sequences.look_up()
             vectors = torch.cat([found[key].values() for key in self._query.sequences.keys])

@@ -21,6 +21,11 @@ def local_kernels(module: nn.Module) -> Iterator[Any]:
                 yield from getattr(lookup, "module", lookup)._emb_modules
 
 
+def keys_of(kernel: Any) -> list[str]:
+    """In the order in which it takes their ids."""
+    return kernel.config.feature_names()
+
+
 def local_shards(kernel: Any) -> Iterator[tuple[str, slice, slice]]:
     """The table, rows and columns of each shard in a kernel."""
     for table in kernel.config.embedding_tables:

@@ -73,6 +73,16 @@ class Plan:
         if automatic and max(need.device for need in self.needs().values()) > USABLE * cluster.memory:
             self.shards = self._as_told("row_wise")  # the planner knows nothing of MBA's memory
         require_room(self.needs(), cluster, config)
+        if cluster.device == "cpu":
+            self._separate_history_tables()
+
+    def _separate_history_tables(self) -> None:
+        """A CPU kernel pads each table's ids to the most that any has, so tables of one id a sample get their own.
+
+        TorchRec gives tables one kernel only if their options agree, and this option means nothing on a CPU.
+        """
+        for key, sharding in self.shards.plan["sequence"].items():
+            sharding.enforce_hbm = False if self.tables[key].lookups > 1 else None
 
     def placements(self) -> dict[str, dict[str, Any]]:
         """Each feature's sharding and ranks."""
