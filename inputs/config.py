@@ -27,7 +27,7 @@ def _named(column: str) -> str:
     return column
 
 
-Column = Annotated[str, AfterValidator(_named)]
+ColumnName = Annotated[str, AfterValidator(_named)]
 Names = Annotated[list[str], BeforeValidator(_listed)]
 Paths = Annotated[Names, Field(min_length=1)]
 
@@ -107,7 +107,7 @@ class DataConfig(SourceConfig):
     """Rows that choose the best checkpoint and stop training early."""
     test: Paths | None = None
     """Rows that the best checkpoint is measured on."""
-    label: Column
+    label: ColumnName
     """The column of 0s and 1s."""
     group: str | None = None
     """The column that GAUC groups by, usually the user. It need not be a feature."""
@@ -125,9 +125,9 @@ class EventsConfig(SourceConfig):
 
     path: Paths
     """The log: a file, folder, glob or URL, or a list of them, relative to the job file."""
-    user: Column
+    user: ColumnName
     """The column of who acted."""
-    item: Column
+    item: ColumnName
     """The column of what they acted on."""
     time: str | None = None
     """The column of when, as numbers or dates; file order if unset."""

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from dinrec.models.inputs import HistoryInputs, Inputs
-from dinrec.models.ops.dispatch import BODY
+from dinrec.models.ops.dispatch import REFERENCE
 from dinrec.models.ops.grid import Padded
 from dinrec.models.ops.segments import Packed
 from dinrec.models.spec import InputSpec
@@ -38,7 +38,7 @@ def check_layouts(tower: Tower) -> None:
     padded = padded_inputs(tower.spec)
     packed = padded._replace(histories=[_packed(history) for history in padded.histories])
     kernels, training = tower.kernels, tower.training
-    tower.use_kernels(BODY)
+    tower.use_kernels(REFERENCE)
     tower.eval()
     try:
         as_trained, as_exported = (tower(inputs).logits for inputs in (packed, padded))

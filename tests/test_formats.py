@@ -56,12 +56,12 @@ SAVED = {
     "thousands.csv": as_csv(cell=lambda value: f"{value:,}" if isinstance(value, float) else str(value)),
     "headers.csv": as_csv(header=lambda name: f" {name.replace('_', ' ').title()} "),
     "padded.csv": as_csv(lists=", ", cell=lambda value: f" {value} "),
-    "titled.csv": "Clicks, by user" + "," * 10 + "\n\nExported today\n" + as_csv(),
+    "titled.csv": "ClickStage, by user" + "," * 10 + "\n\nExported today\n" + as_csv(),
     "gaps.csv": as_csv().replace("\n", "\n\n" + "," * 11 + "\n  \n", 30),
     "python-lists.csv": as_csv(lists=repr),
     "pandas.csv": TABLE.to_pandas().to_csv(),
     "rows.jsonl": as_jsonl(),
-    "titled.jsonl": "# Clicks, by user\n\n// Exported today\n" + as_jsonl(),
+    "titled.jsonl": "# ClickStage, by user\n\n// Exported today\n" + as_jsonl(),
     "sparse.jsonl": "\ufeff"
     + as_jsonl(lambda i, row: {k: v for k, v in row.items() if v not in (None, [])})
     + "\r\n\n",

@@ -1,4 +1,4 @@
-"""Hand-written kernels against their PyTorch bodies. Without a GPU, Triton's run under its interpreter."""
+"""Hand-written kernels against their PyTorch references. Without a GPU, Triton's run under its interpreter."""
 
 import os
 import sys
@@ -34,9 +34,9 @@ every_trial = pytest.mark.parametrize("case", CASES, ids=str)
 
 @every_trial
 @pytest.mark.parametrize("kind", DEVICES)
-def test_kernels_match_their_bodies(kind, case):
+def test_kernels_match_their_references(kind, case):
     operation, *widths = case
-    expected, actual = (TRIALS[operation](KernelChoice(mode), DEVICES[kind], *widths) for mode in ("body", kind))
+    expected, actual = (TRIALS[operation](KernelChoice(mode), DEVICES[kind], *widths) for mode in ("reference", kind))
     assert_close(actual, expected, atol=5e-4, rtol=1e-4)
 
 
@@ -46,7 +46,7 @@ def test_triton_kernels_pass_their_first_use(case, dtype, caplog):
     assert KernelChoice("checked").trusts(case[0], GPU, dtype, *case[1:]), caplog.text
 
 
-def test_a_wrong_kernel_and_a_wide_layer_go_to_the_body(monkeypatch):
+def test_a_wrong_kernel_and_a_wide_layer_go_to_the_reference(monkeypatch):
     assert not KernelChoice("checked").trusts("dice", GPU, torch.float32, 80, 200)
     monkeypatch.setattr("dinrec.models.ops.gpu.add_affine", lambda direct, *rest: direct)
     assert not KernelChoice("checked").trusts("dice", GPU, torch.float32, 4, 8)
@@ -75,12 +75,12 @@ def new_unit(kind, mode, device):
 @pytest.mark.parametrize("kind", DEVICES)
 @pytest.mark.parametrize("unit", ["concat", "outer"])
 @pytest.mark.parametrize("seed", range(8))
-def test_attention_matches_its_body_on_any_lengths(kind, unit, seed):
+def test_attention_matches_its_reference_on_any_lengths(kind, unit, seed):
     """Seed 0 has no events and no filler."""
     random = Random(seed)
     lengths, filler = random.choices([0, 0, 5, 9, 70] if seed else [0], k=random.randint(1, 5)), seed % 4
     candidates, results = random.choices([1, 1, 2, 4], k=len(lengths)), []
-    for mode in ("body", kind):
+    for mode in ("reference", kind):
         module = new_unit(unit, mode, DEVICES[kind])
         results.append([*attend(module, lengths, candidates, filler, DEVICES[kind]), *module.buffers()])
     assert_close(*results, atol=2e-3, rtol=1e-3)

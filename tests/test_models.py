@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import reference
 from dinrec.models import Dice, Segments
-from dinrec.models.ops.dispatch import BODY
+from dinrec.models.ops.dispatch import REFERENCE
 from dinrec.models.ops.grid import Grid
 from dinrec.models.probe import check_layouts
 from towers import OWNER, assert_same_step, build, gradients, random_inputs, unshared, with_filler
@@ -89,7 +89,7 @@ def test_retrieval_takes_the_highest_and_of_ties_the_later(lists, count):
         ([start + i for i in reference.highest(own, count)] + [-1] * count)[:count]
         for start, own in zip(offsets.tolist(), lists, strict=False)
     ]
-    assert Segments.of(offsets, len(scores), BODY).top(scores, count).tolist() == expected
+    assert Segments.of(offsets, len(scores), REFERENCE).top(scores, count).tolist() == expected
     padded = torch.tensor([[9] * (7 - len(own)) + own for own in lists], dtype=torch.float32)
     found = Grid(padded < 9, len(lists)).top(padded.flatten(), count)
     shifts = 7 * torch.arange(1, len(lists) + 1) - offsets[1:]

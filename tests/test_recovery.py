@@ -19,7 +19,7 @@ from dinrec.inputs.errors import UserError
 from dinrec.trainer import evaluate, load_job, train
 from dinrec.trainer.distributed.process import run_rank
 from dinrec.trainer.run.checkpoint import reading, writing
-from dinrec.trainer.training.stages import Clicks
+from dinrec.trainer.training.stages import ClickStage
 from jobs import last_checkpoint, rows, write_job
 from ranks import START, on_ranks
 
@@ -139,8 +139,8 @@ def test_the_command_saves_when_it_is_told_to_stop(job_file, tmp_path, send, num
 
 
 def train_with_a_stuck_loader(job, run):
-    load = Clicks.load
-    Clicks.load = lambda self, step: time.sleep(1000) if (step, dist.get_rank()) == (9, 1) else load(self, step)
+    load = ClickStage.load
+    ClickStage.load = lambda self, step: time.sleep(1000) if (step, dist.get_rank()) == (9, 1) else load(self, step)
     train(job, run)
 
 

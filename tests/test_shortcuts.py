@@ -110,7 +110,7 @@ def dice_gradients(kinds):
     return s.grad
 
 
-def test_dices_body_and_its_kernel_send_the_same_messages():
+def test_dices_reference_and_its_kernel_send_the_same_messages():
     """In a model of the user's own, nothing makes the ranks agree on a kernel."""
-    (expected,) = on_ranks(1, dice_gradients, ["body"])
-    assert_close(sum(on_ranks(2, dice_gradients, ["body", "cpu"])), expected)
+    (expected,) = on_ranks(1, dice_gradients, ["reference"])
+    assert_close(sum(on_ranks(2, dice_gradients, ["reference", "cpu"])), expected)

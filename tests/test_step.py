@@ -13,7 +13,7 @@ from dinrec.inputs.prepare import prepare
 from dinrec.trainer import load_job
 from dinrec.trainer.distributed.ranks import joined
 from dinrec.trainer.model.sharded import Model
-from dinrec.trainer.training.stages import Clicks
+from dinrec.trainer.training.stages import ClickStage
 from dinrec.trainer.training.step import Stepper
 from jobs import rows, write_job
 from ranks import on_ranks
@@ -49,7 +49,7 @@ def take_steps(job):
         model = Model(job, data.encoding, ranks.device)
         model.initialise_tables()
         model.start_at_odds(data.splits["train"])
-        stepper = Stepper(Clicks(model, Loader(data, job.train.batch_size, 0, ranks.share)))
+        stepper = Stepper(ClickStage(model, Loader(data, job.train.batch_size, 0, ranks.share)))
         before = snapshot()
         losses = [float(loss) for loss in stepper.run(0, STEPS)]
         stepper.close()

@@ -16,7 +16,7 @@ from dinrec.trainer.distributed.ranks import joined
 from dinrec.trainer.model.sharded import Model
 from dinrec.trainer.model.traffic import traffic
 from dinrec.trainer.run.folder import Run, prepare_job
-from dinrec.trainer.training.stages import Clicks
+from dinrec.trainer.training.stages import ClickStage
 from dinrec.trainer.training.step import Stepper
 from jobs import changed, last_checkpoint, rows, write_job
 from ranks import on_ranks
@@ -118,7 +118,7 @@ def collectives_in_a_step(job):
     with joined() as ranks:
         data = prepare_job(job)
         model = Model(job, data.encoding, ranks.device)
-        steps, begun = Stepper(Clicks(model, Loader(data, 50, 0, ranks.share))).run(0, 5), []
+        steps, begun = Stepper(ClickStage(model, Loader(data, 50, 0, ranks.share))).run(0, 5), []
         for _ in range(3):
             next(steps)
             begun.append(torch.distributed.group.WORLD._get_sequence_number_for_group())

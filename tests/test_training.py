@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 from dinrec.inputs.errors import UserError
 from dinrec.trainer import evaluate, load_job, predict, train
-from dinrec.trainer.training.stages import Clicks
+from dinrec.trainer.training.stages import ClickStage
 from jobs import changed, contents, last_checkpoint, rows, scores, write_job
 
 EXACTLY = {"atol": 1e-4, "rtol": 1e-3} if torch.cuda.is_available() else {"atol": 0, "rtol": 0}
@@ -147,14 +147,14 @@ def test_the_refiner_learns_and_is_then_frozen(tmp_path):
 
 
 def test_a_nan_loss_names_its_step_and_keeps_the_last_good_checkpoint(job_file, tmp_path, monkeypatch):
-    load = Clicks.load
+    load = ClickStage.load
 
     def poisoned(self, step):
         loaded = load(self, step)
         loaded.targets[0][0] *= torch.nan if step == 8 else 1
         return loaded
 
-    monkeypatch.setattr(Clicks, "load", poisoned)
+    monkeypatch.setattr(ClickStage, "load", poisoned)
     with pytest.raises(UserError, match="the loss became NaN or infinite at step 9"):
         train(load_job(job_file), tmp_path / "run")
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-000000006"]

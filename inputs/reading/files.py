@@ -4,7 +4,7 @@ import io
 import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from os import PathLike, fspath
@@ -27,10 +27,10 @@ PARQUET_MAGIC = b"PAR1"
 _HTTP_VERSIONS = ("ETag", "Last-Modified", "Content-MD5", "Digest")
 
 
-class Part(NamedTuple):
+class RowGroups(NamedTuple):
     """Some row groups of a Parquet file."""
 
-    row_groups: range
+    numbers: range
     first_row: int
     size: int
 
@@ -45,7 +45,7 @@ class File:
     """The file's name within the zip archive at `path`."""
     listed: int = 0
     """Its place if names are compared letter by letter, as reading format 1 does."""
-    part: Part | None = None
+    part: RowGroups | None = None
     """If only this much of it is to be read."""
 
     @property
@@ -59,8 +59,9 @@ class File:
 
     def is_plain_parquet(self) -> bool:
         """Whether a part of it can be read without unpacking the whole."""
-        with self.system.open(self.path, "rb") as stream:
+        with suppress(OSError), self.system.open(self.path, "rb") as stream:  # reading it will say what is wrong
             return bool(stream.seekable() and stream.read(len(PARQUET_MAGIC)) == PARQUET_MAGIC)
+        return False
 
     def stamp(self) -> str:
         """A value that changes whenever the file does."""

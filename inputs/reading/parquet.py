@@ -7,16 +7,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dinrec.inputs.reading import chunk
-from dinrec.inputs.reading.files import Part
+from dinrec.inputs.reading.files import RowGroups
 
 _TABLE_ROWS = 16_384
 
 
 class ParquetReader:
-    def __init__(self, stream: IO[bytes], part: Part | None = None) -> None:
+    def __init__(self, stream: IO[bytes], part: RowGroups | None = None) -> None:
         # Without a buffer, a whole row group would be read at once.
         self._file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        self._numbers = part.row_groups if part else range(self._file.num_row_groups)
+        self._numbers = part.numbers if part else range(self._file.num_row_groups)
         self._groups = [self._file.metadata.row_group(number) for number in self._numbers]
         self.names: list[str] = self._file.schema_arrow.names
         self.rows: int = sum(group.num_rows for group in self._groups)
@@ -30,14 +30,14 @@ class ParquetReader:
         for rows in self._file.iter_batches(size, list(self._numbers), columns, use_threads=False):
             yield rows.select(columns), None
 
-    def parts(self, least_bytes: int) -> list[Part]:
+    def parts(self, least_bytes: int) -> list[RowGroups]:
         """All its row groups, in runs of at least this size."""
         parts, first, first_row, rows, size = [], 0, 0, 0, 0
         for end, group in enumerate(self._groups, 1):
             rows += group.num_rows
             size += sum(group.column(i).total_compressed_size for i in range(group.num_columns))
             if size >= least_bytes or end == len(self._groups):
-                parts.append(Part(range(first, end), first_row, max(size, 1)))
+                parts.append(RowGroups(range(first, end), first_row, max(size, 1)))
                 first, first_row, size = end, rows, 0
         return parts
 

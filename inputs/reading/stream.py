@@ -25,7 +25,7 @@ from dinrec.inputs.reading.delimited import DelimitedReader
 from dinrec.inputs.reading.files import PARQUET_MAGIC, File, InMemory
 from dinrec.inputs.reading.jsonl import JsonLinesReader
 from dinrec.inputs.reading.parquet import ParquetReader, TableReader
-from dinrec.inputs.system.progress import Progress
+from dinrec.inputs.system.progress import ProgressLog
 
 AnyFile = TypeVar("AnyFile", bound=File | InMemory)
 
@@ -40,13 +40,13 @@ def read(
     columns: Sequence[str],
     options: SourceConfig,
     optional: Sequence[str] = (),
-    progress: Progress | None = None,
+    progress: ProgressLog | None = None,
 ) -> Iterator[Chunk]:
     """`columns` under the names asked for, and those of `optional` that a file has, a few megabytes at a time."""
     marks = DecimalMarks(
         files, options, lambda file, column: read([replace(file, part=None)], columns, options, [column])
     )
-    progress = progress or Progress("Reading")
+    progress = progress or ProgressLog("Reading")
     bytes_before, all_bytes = 0, sum(file.size for file in files)
     for number, file in enumerate(in_reading_order(files, options)):
         position = _Position(file)

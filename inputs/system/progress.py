@@ -9,7 +9,7 @@ log = logging.getLogger("dinrec")
 _SECONDS_BEFORE_FIRST_LINE, _SECONDS_BETWEEN_LINES = 2, 5
 
 
-class Progress:
+class ProgressLog:
     """Workers have equal shares, so one of them speaks for all from how its own goes."""
 
     def __init__(self, activity: str, workers: int = 1, *, shown: bool = True) -> None:

@@ -6,7 +6,6 @@ import signal
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
@@ -22,6 +21,8 @@ class Abandoned(Exception):
 class Workers(ABC):
     rank = 0
     size = 1
+    failure: Exception | None = None
+    """The last error that `each` raised on all workers."""
 
     @property
     def leads(self) -> bool:
@@ -41,6 +42,7 @@ class Workers(ABC):
         outcomes: list[tuple[Any, Exception | None]] = self.from_all((result, failure))
         for _, cause in outcomes:
             if cause and not isinstance(cause, Abandoned):
+                self.failure = cause
                 raise cause
         return [result for result, _ in outcomes]
 
@@ -118,8 +120,12 @@ class WorkerLost(UserError):
 def _follow(work: Callable[[Workers], None], workers: Workers) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    with suppress(UserError, OSError):  # the leader has the same error, and shows it
+    try:
         work(workers)
+    except (UserError, OSError) as error:
+        # The leader has the same mistake, or the same failure, and shows it.
+        if isinstance(error, OSError) and error is not workers.failure:
+            raise
 
 
 def _exit_with_parent() -> None:

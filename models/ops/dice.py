@@ -43,7 +43,7 @@ def dice_linear(
 ) -> tuple[Tensor, Statistics]:
     """linear(dice(s)), and the statistics that it used.
 
-    The body and the kernels send the same messages, so ranks need not agree on which of them runs.
+    The reference and the kernels send the same messages, so ranks need not agree on which of them runs.
     """
     kernels = choice.for_operation("dice", s, *weight.shape)
     if kernels is None or (fixed is not None and torch.is_grad_enabled()):

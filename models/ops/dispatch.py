@@ -1,4 +1,4 @@
-"""Whether an operation runs as a hand-written kernel or as its PyTorch body."""
+"""Whether an operation runs as a hand-written kernel or as its PyTorch reference."""
 
 import logging
 from collections.abc import Callable
@@ -14,7 +14,7 @@ log = logging.getLogger("dinrec")
 WIDEST = 128
 """Wider layers would not fit the registers of a Triton program."""
 
-Mode = Literal["body", "cpu", "gpu", "checked", "automatic"]
+Mode = Literal["reference", "cpu", "gpu", "checked", "automatic"]
 """PyTorch; Numba; Triton; each Triton kernel that passes its trial; and whichever suits the tensors."""
 
 Attempt = Callable[[str, Callable[[], object]], bool]
@@ -39,7 +39,7 @@ class KernelChoice:
         self.too_wide: list[str] = []
 
     def for_operation(self, operation: str, tensor: Tensor, *widths: int) -> ModuleType | None:
-        """The kernels for one of `trials.TRIALS` on this input, or None for the body.
+        """The kernels for one of `trials.TRIALS` on this input, or None for the reference.
 
         They are imported late: a CPU install has no Triton, and a small job needs no Numba.
         """
@@ -57,7 +57,7 @@ class KernelChoice:
 
     @torch.compiler.assume_constant_result
     def trusts(self, operation: str, device: torch.device, dtype: torch.dtype, *widths: int) -> bool:
-        """Whether a Triton kernel takes this type and these widths. On first use it is compared with its body."""
+        """Whether a Triton kernel takes this type and these widths. On first use it is compared with its reference."""
         from dinrec.models.ops.trials import compare
 
         key = (operation, dtype, widths)
@@ -71,7 +71,7 @@ class KernelChoice:
         return self._verdicts[key]
 
 
-BODY = KernelChoice("body")
+REFERENCE = KernelChoice("reference")
 AUTOMATIC = KernelChoice("automatic")
 """For layers that nobody chose for, as in a model of the user's own."""
 
@@ -87,4 +87,4 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
 def _suitable(tensor: Tensor, dtype: torch.dtype) -> Mode:
     if tensor.is_cuda:
         return "checked"
-    return "cpu" if tensor.is_cpu and dtype == torch.float32 and not torch.compiler.is_compiling() else "body"
+    return "cpu" if tensor.is_cpu and dtype == torch.float32 and not torch.compiler.is_compiling() else "reference"

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinrec.models.ops.dispatch import BODY, KernelChoice
+from dinrec.models.ops.dispatch import REFERENCE, KernelChoice
 from dinrec.models.ops.pairs import Pairs
 
 
@@ -29,7 +29,7 @@ class Grid(Pairs):
     def __init__(self, present: Tensor, candidates: int) -> None:
         self._present, self._candidates = present, candidates
         self._requests, self._slots = present.shape
-        self.real, self.kernels = self._for_candidates(present).flatten(), BODY
+        self.real, self.kernels = self._for_candidates(present).flatten(), REFERENCE
 
     def distance(self) -> Tensor:
         return torch.arange(self._slots - 1, -1, -1).repeat(self._requests)

@@ -110,7 +110,7 @@ class Segments(Pairs):
         return per_request if self._owner is None else per_request.index_select(0, self._owner)
 
     def _for_pairs(self, per_event: Tensor) -> Tensor:
-        """[E, ...] -> [P, ...]. Only the PyTorch bodies make this copy; the kernels read the events in place."""
+        """[E, ...] -> [P, ...]. Only the PyTorch references make this copy; the kernels read the events in place."""
         if self._owner is None:
             return per_event
         rows = self._pairs.positions() + self._pairs.spread(self._pair_to_event())

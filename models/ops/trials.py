@@ -1,4 +1,4 @@
-"""Each operation that has kernels, on fixed random inputs, so that a kernel can be compared with its body."""
+"""Each operation that has kernels, on fixed random inputs, so that a kernel can be compared with its reference."""
 
 from collections.abc import Callable
 
@@ -89,16 +89,18 @@ TRIALS: dict[str, Callable[..., list[Tensor]]] = {
 
 
 def compare(operation: str, device: torch.device, dtype: torch.dtype, widths: tuple[int, ...]) -> None:
-    """Raise an error unless the Triton kernel is about as exact as the body."""
+    """Raise an error unless the Triton kernel is about as exact as the reference."""
 
     def run(kernels: KernelChoice, dtype: torch.dtype) -> list[Tensor]:
         autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
         with torch.inference_mode(False), torch.enable_grad(), autocast:
             return [result.detach().double() for result in TRIALS[operation](kernels, device, *widths)]
 
-    body, triton = KernelChoice("body"), KernelChoice("gpu")
-    for exact, of_body, of_kernel in zip(run(body, torch.float32), run(body, dtype), run(triton, dtype), strict=True):
+    reference, triton = KernelChoice("reference"), KernelChoice("gpu")
+    for exact, of_reference, of_kernel in zip(
+        run(reference, torch.float32), run(reference, dtype), run(triton, dtype), strict=True
+    ):
         error = (of_kernel - exact).norm()
-        allowed = 3 * (of_body - exact).norm() + 1e-4 * exact.norm()
+        allowed = 3 * (of_reference - exact).norm() + 1e-4 * exact.norm()
         if not error <= allowed:
             raise ArithmeticError(f"its error is {error:.3g}, where {allowed:.3g} is allowed")

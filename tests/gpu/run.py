@@ -40,7 +40,7 @@ CHECKS = {  # a test file and a `-k` expression, the longest first
     "a rank without samples": ("test_capture.py", "without_samples"),
     "fallbacks on 2 ranks": ("test_shortcuts.py", "a_kernel or the_compiler"),
     "fallbacks on one rank": ("test_shortcuts.py", "tracing or host or which_path"),
-    "kernels against their bodies": ("test_kernels.py", "not cpu and not hopper"),
+    "kernels against their references": ("test_kernels.py", "not cpu and not hopper"),
     "optimizers and MBA against float64": ("test_step.py", "False and not adam and not 3"),
     "FBGEMM's fused Adam against float64": ("test_step.py", "False and adam"),
     "float16 and host tables, and resuming": ("test_tables.py", "half_precision or host_memory"),

@@ -13,7 +13,7 @@ from dinrec.inputs.fields.encoding import Encoding
 from dinrec.inputs.samples import Array, Samples
 from dinrec.inputs.sources.choice import source_of
 from dinrec.inputs.system.prefetch import prefetched
-from dinrec.models.ops.dispatch import BODY
+from dinrec.models.ops.dispatch import REFERENCE
 from dinrec.trainer.distributed.ranks import Ranks
 from dinrec.trainer.evaluation.metrics import Metrics, measure
 from dinrec.trainer.model.sharded import Batch, Model
@@ -66,7 +66,7 @@ class Evaluator:
         tower.eval()
         try:
             for rows, batch, large in prefetched(self._load, self._batches(chunks)):
-                tower.use_kernels(self._kernels if large or self.ranks.device.type == "cuda" else BODY)
+                tower.use_kernels(self._kernels if large or self.ranks.device.type == "cuda" else REFERENCE)
                 with torch.no_grad():
                     logits = tower(self.model.inputs(batch, self.model.send(batch.queries))).logits
                 yield rows, logits

@@ -11,7 +11,7 @@ from dinrec.inputs.reading.files import Data, files_of
 from dinrec.inputs.samples import Samples
 from dinrec.inputs.scores import probability
 from dinrec.inputs.sources.source import RawIds
-from dinrec.models.ops.dispatch import BODY
+from dinrec.models.ops.dispatch import REFERENCE
 from dinrec.trainer.evaluation.evaluate import opened
 from dinrec.trainer.model.sharded import Model
 from dinrec.trainer.model.upload import upload
@@ -43,7 +43,7 @@ def row_of(chunks: Iterable[Samples], row: int) -> Samples:
 def explain_sample(model: Model, sample: Samples, raw: RawIds) -> dict[str, Any] | None:
     """Positions count from the oldest event. None if no encoder gives weights."""
     tower = model.tower.eval()
-    tower.use_kernels(BODY)
+    tower.use_kernels(REFERENCE)
     batch = upload(model.pack(sample, 1, shared=False), model.device)
     inputs = model.inputs(batch, model.send(batch.queries))
     score = float(probability(tower(inputs).logits.cpu().numpy())[0])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dinrec.models.inputs import HistoryInputs, Inputs
-from dinrec.models.ops.dispatch import BODY
+from dinrec.models.ops.dispatch import REFERENCE
 from dinrec.models.ops.grid import Padded
 from dinrec.models.probe import padded_inputs
 from dinrec.models.spec import FEATURES, InputSpec
@@ -33,7 +33,7 @@ class _WithNamedInputs(nn.Module):
 
 def write_onnx(tower: Tower, path: Path) -> None:
     example, free_axes = _example(tower.spec)
-    tower.use_kernels(BODY)
+    tower.use_kernels(REFERENCE)
     for noisy in ("torch.onnx", "onnxscript"):
         logging.getLogger(noisy).setLevel(logging.ERROR)
     with torch.no_grad(), warnings.catch_warnings():

@@ -33,7 +33,9 @@ def plan_step(job: Job, device: torch.device, events: float) -> StepPlan:
     not_repaid, not_captured = _why_not_repaid(job, device, events), _why_not_captured(job, device)
     if device.type == "cpu":
         not_compiled = "torch.compile makes the tower slower on CPUs"
-        return StepPlan("body" if not_repaid else kernel_mode(device), not_repaid, not_compiled, not_captured, False)
+        return StepPlan(
+            "reference" if not_repaid else kernel_mode(device), not_repaid, not_compiled, not_captured, False
+        )
     # Compiling needs the buffers too: they give all ranks the same shapes, so that they compile the same graph.
     buffered = not (not_repaid and not_captured)
     return StepPlan(kernel_mode(device), None, not_repaid, not_captured, buffered)

@@ -60,7 +60,7 @@ class Stage(ABC):
         """The groups of tensors whose number of rows varies between steps. Rows of zeros don't change the loss."""
 
 
-class Clicks(Stage):
+class ClickStage(Stage):
     name = "train"
 
     def __init__(self, model: Model, loader: Loader) -> None:
@@ -102,7 +102,7 @@ class Clicks(Stage):
         return groups
 
 
-class Pretraining(Stage):
+class PretrainingStage(Stage):
     """All encoders that pre-train do so side by side, for as long as the longest asks."""
 
     name = "pretrain"
@@ -148,5 +148,5 @@ class Pretraining(Stage):
 
 
 def stages_of(model: Model, loader: Loader) -> list[Stage]:
-    kinds = (Pretraining, Clicks) if model.pretrained else (Clicks,)
+    kinds = (PretrainingStage, ClickStage) if model.pretrained else (ClickStage,)
     return [kind(model, loader) for kind in kinds]

@@ -1,7 +1,7 @@
 """Preparing an event log: one pass over the sorted events, then counts, negatives and encoding."""
 
-import collections
 import logging
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -24,7 +24,7 @@ from dinrec.inputs.reading.files import File
 from dinrec.inputs.samples import Array, Lists, Samples
 from dinrec.inputs.sources.events.carrying import Carrier, Moved
 from dinrec.inputs.sources.events.columns import column_of, context_features, item_features, keyed_samples, parse_keyed
-from dinrec.inputs.sources.events.counts import Counter, FieldCounts
+from dinrec.inputs.sources.events.counts import BlockCounter, FieldCounts
 from dinrec.inputs.sources.events.histories import Histories, HistoriesWriter, LogFacts
 from dinrec.inputs.sources.events.log import EventLog
 from dinrec.inputs.sources.events.negatives import negatives_folder, touched_items, write_negatives
@@ -59,7 +59,7 @@ def build_events(schema: Schema, files: dict[str, list[File]], fitting: Fitting,
 
 
 def _estimate_unseen(train: Split, encoding: Encoding) -> dict[str, float]:
-    holders, rows = collections.Counter[str](), 0
+    holders, rows = Counter[str](), 0
     for samples in train.sampled(_ROWS_FOR_UNSEEN):
         holders += unseen_holders(samples, rows, encoding)
         rows += len(samples)
@@ -74,7 +74,7 @@ class _LaidOut(NamedTuple):
     wanted: int
     targets: list[Samples]
     """Of each split. They count users and events from the block's first."""
-    counter: Counter
+    counter: BlockCounter
     touched: Lists | None
 
 
@@ -96,9 +96,9 @@ class _Builder:
             self.item_keys = np.union1d(self.item_keys, earlier.catalogue.group)
             index, self.present = locate(table[0].to_numpy(), self.item_keys)
             table = table.take(index)
-        order = np.argsort(source.items.keys)
+        order = np.argsort(source.item_keys)
         self.item_of_code = np.empty(len(order), np.int32)
-        self.item_of_code[order] = np.searchsorted(self.item_keys, source.items.keys[order])
+        self.item_of_code[order] = np.searchsorted(self.item_keys, source.item_keys[order])
         self.listed = table["listed"].to_numpy(zero_copy_only=False) & self.present
         self.catalogue = parse_keyed(keyed_samples(table, item_features(schema), schema), schema)
         self.fitting = fitting
@@ -137,7 +137,7 @@ class _Builder:
         targets = [context.take(np.flatnonzero(timeline.target & (timeline.period == p))) for p in range(len(SPLITS))]
         touched = None if config.label else touched_items(timeline, item, config.splits_by_time)
         return _LaidOut(
-            block, item, timeline, int(wanted.sum()), targets, Counter(timeline, config.max_length), touched
+            block, item, timeline, int(wanted.sum()), targets, BlockCounter(timeline, config.max_length), touched
         )
 
     def _add(self, laid_out: _LaidOut) -> None:
@@ -161,15 +161,18 @@ class _Builder:
             targets = replace(targets, group=targets.group + np.uint64(self.users), pointers=pointers)
             self.targets[name].append(targets)
             if name == "train":
-                parsed = parse_keyed(targets, self.schema)
-                counts = {name: parsed.samples.containing(name, len(keys)) for name, keys in parsed.keys.items()}
-                self.fitting.add(parsed, {k: n * config.samples_per_target for k, n in counts.items()})
+                self._fit_context(parse_keyed(targets, self.schema))
         self._count(block, timeline, item, laid_out.counter)
         if touched := laid_out.touched:
             self.touched.append_offsets(("offsets",), touched.offsets)
             for name, values in touched.values.items():
                 self.touched.append((name,), values)
         self.users, self.remembered = self.users + len(timeline.firsts), self.remembered + int(timeline.offsets[-1])
+
+    def _fit_context(self, targets: Parsed) -> None:
+        """A target's negatives have its context too."""
+        counts = {name: targets.samples.containing(name, len(keys)) for name, keys in targets.keys.items()}
+        self.fitting.add(targets, {name: n * self.config.samples_per_target for name, n in counts.items()})
 
     def _finish(self) -> Encoding:
         config, stores = self.config, {name: writer.finish() for name, writer in self.targets.items()}
@@ -214,7 +217,7 @@ class _Builder:
         self.behaviours_found[matches.any(1)] = True
         return matches.any(0)
 
-    def _count(self, block: pa.RecordBatch, timeline: Timeline, item: Array, counter: Counter) -> None:
+    def _count(self, block: pa.RecordBatch, timeline: Timeline, item: Array, counter: BlockCounter) -> None:
         config = self.config
         self.trained_on[item[timeline.period == 0]] = True
         np.add.at(self.popularity, item[(timeline.period == 0) & timeline.remembered], 1.0)

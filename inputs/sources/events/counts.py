@@ -29,7 +29,7 @@ class FieldCounts:
         return self.table[:, _AS_CANDIDATE].astype(np.float64)
 
 
-class Counter:
+class BlockCounter:
     """Counts over the training targets of one block."""
 
     def __init__(self, timeline: Timeline, max_length: int) -> None:

@@ -24,6 +24,12 @@ class LoggedItems:
             self._earliest = np.append(self._earliest, np.full(len(self.keys), np.inf))
         return codes, _earliest_so_far(codes, read_only(times), self._earliest)
 
+    def finish(self) -> Array:
+        """The keys by code. This frees the rest."""
+        keys = self.keys
+        self._table, self._earliest = KeyTable(), np.empty(0)
+        return keys
+
 
 @compiled
 def _earliest_so_far(codes: Array, times: Array, earliest: Array) -> Array:

@@ -51,7 +51,10 @@ def touched_items(timeline: Timeline, item: Array, by_period: bool) -> Lists:
     """Each user's distinct items, with the first period that must avoid them."""
     triples = np.sort((timeline.user << 33) | (item.astype(np.int64) << 2) | (timeline.period if by_period else 0))
     triples = triples[run_starts(triples >> 2)]
-    values = {"item": (triples >> 2 & 0x7FFFFFFF).astype(np.int32), "period": (triples & 3).astype(np.uint8)}
+    values: dict[str, Array] = {
+        "item": (triples >> 2 & 0x7FFFFFFF).astype(np.int32),
+        "period": (triples & 3).astype(np.uint8),
+    }
     return Lists(offsets_of(np.bincount(triples >> 33)), values)
 
 

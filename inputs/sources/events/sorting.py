@@ -59,13 +59,16 @@ class SortedLog:
             }
         )
         self._db.execute("SET enable_progress_bar = false")
-        self.items = LoggedItems()
+        self._items = LoggedItems()
         self._firsts: list[pa.RecordBatch] = []
         """The items' own columns, of events that were their item's earliest when they were read."""
         self._time_range = np.inf, -np.inf
         self.rows = self._load("log", self._log_rows(files["path"]), scratch)
         if not self.rows:
             raise UserError(f"events.path: {files['path'][0].path} has no rows")
+        self._firsts = self._first_events().to_batches()
+        self.item_keys = self._items.finish()
+        """For each code in the blocks' column `item`."""
         if self._side and not self._load("side", self._side_rows(self._side), scratch):
             raise UserError(f"events.items: {self._side[0].path} has no rows")
 
@@ -83,7 +86,7 @@ class SortedLog:
         from_side, from_log = (
             "".join(f", {column_of(n, self._schema)}" for n in names) for names in (self._from_side, self._from_log)
         )
-        self._db.register("logged", self._first_events())
+        self._db.register("logged", pa.Table.from_batches(self._firsts))
         listed = f"SELECT DISTINCT item {from_side} FROM side" if self._side else "SELECT item FROM logged LIMIT 0"
         table = self._db.sql(f"""
             SELECT item AS {column_of(self._events.item, self._schema)} {from_side} {from_log},
@@ -99,7 +102,7 @@ class SortedLog:
         return catalogue
 
     def blocks(self) -> Iterator[pa.RecordBatch]:
-        """The events by user, time and file order, in blocks that hold whole users. `item` has codes of `items`."""
+        """The events by user, time and file order, in blocks that hold whole users."""
         unwanted = ["file_row_number"]
         if self._events.time and not self.has_rests:
             unwanted.append("rest")
@@ -158,16 +161,16 @@ class SortedLog:
         """The items' own columns are set aside, and so need no sorting."""
         time, own = batch["time"].to_numpy(), [column_of(name, self._schema) for name in self._from_log]
         self._time_range = float(time.min(initial=self._time_range[0])), float(time.max(initial=self._time_range[1]))
-        codes, is_earliest = self.items.add(batch["item"].to_numpy(), time)
+        codes, is_earliest = self._items.add(batch["item"].to_numpy(), time)
         batch = batch.append_column("code", codes)
         self._firsts.append(batch.select(["item", "code", *own]).filter(is_earliest))
-        if sum(map(len, self._firsts)) > 2 * len(self.items.keys) + BLOCK_EVENTS:
+        if sum(map(len, self._firsts)) > 2 * len(self._items.keys) + BLOCK_EVENTS:
             self._firsts = self._first_events().to_batches()
         return batch.drop_columns(["item", *own]).rename_columns({"code": "item"})
 
     def _first_events(self) -> pa.Table:
         """A row for each item. Of its rows in `_firsts`, the last is the earliest event."""
-        table, last = pa.Table.from_batches(self._firsts), np.zeros(len(self.items.keys), np.int64)
+        table, last = pa.Table.from_batches(self._firsts), np.zeros(len(self._items.keys), np.int64)
         np.maximum.at(last, table["code"].to_numpy(), np.arange(len(table)))
         return table.take(last)
 

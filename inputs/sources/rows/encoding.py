@@ -18,13 +18,13 @@ from dinrec.inputs.storage.drafts import Draft
 from dinrec.inputs.storage.flat import flatten
 from dinrec.inputs.storage.sharing import request_starts
 from dinrec.inputs.system.compiled import take
-from dinrec.inputs.system.progress import Progress
+from dinrec.inputs.system.progress import ProgressLog
 
 STARTS = "starts"
 """The pointer of an encoded piece that is true for the first row of each request."""
 
 
-class Encoded(BaseModel):
+class EncodedSplit(BaseModel):
     files: list[str]
     offsets: list[int]
     """Each piece's first row in the split, and the end of the last."""
@@ -33,9 +33,9 @@ class Encoded(BaseModel):
     unseen_holders: dict[str, int]
 
 
-def encode_split(split: str, read: Read, encoding: Encoding, draft: Draft) -> Encoded:
+def encode_split(split: str, read: Read, encoding: Encoding, draft: Draft) -> EncodedSplit:
     """Each piece is replaced by its encoded one, so the disk holds only one of them."""
-    record = draft.record(f"{split}.encoded", Encoded)
+    record = draft.record(f"{split}.encoded", EncodedSplit)
     if done := record.load():
         return done
     offsets = offsets_of(np.array([piece.rows for piece in read.pieces]))
@@ -43,7 +43,7 @@ def encode_split(split: str, read: Read, encoding: Encoding, draft: Draft) -> En
     files = [_encoded_name(piece.file) for piece in read.pieces]
     first = read_piece(draft.scratch / files[0])
     first_offsets = 8 * (len(first.bags) + len(first.histories))
-    encoded = Encoded(
+    encoded = EncodedSplit(
         files=files,
         offsets=offsets.tolist(),
         nbytes=first_offsets + sum(nbytes for nbytes, _ in parts),
@@ -59,7 +59,7 @@ def _encode_share(split: str, read: Read, offsets: Array, encoding: Encoding, dr
     workers, carried = draft.workers, rows_carried(read.pieces)
     by_dictionary = sorted(range(len(read.pieces)), key=lambda number: read.pieces[number].dictionary)
     mine = np.array_split(by_dictionary, workers.size)[workers.rank].tolist()
-    progress = Progress(f"Encoding data.{split}", workers.size, shown=workers.leads)
+    progress = ProgressLog(f"Encoding data.{split}", workers.size, shown=workers.leads)
     nbytes, holders, done = 0, Counter[str](), 0
     for dictionary, numbers in groupby(mine, key=lambda number: read.pieces[number].dictionary):
         rows = read.dictionaries[dictionary].table_rows(encoding, draft.scratch)

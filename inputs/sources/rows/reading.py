@@ -25,7 +25,7 @@ from dinrec.inputs.storage.drafts import Draft
 from dinrec.inputs.storage.flat import flatten
 from dinrec.inputs.storage.sharing import sharing_histories
 from dinrec.inputs.system.prefetch import in_background, prefetched
-from dinrec.inputs.system.progress import Progress
+from dinrec.inputs.system.progress import ProgressLog
 
 _MOST_KEYS = 4_000_000
 """In a worker's dictionaries, which then take about 250 MB. After that it begins new ones."""
@@ -80,7 +80,7 @@ class _Reader:
         workers = self._draft.workers
         files = [file for task in tasks.values() for file in task]
         task_of_file = [number for number, task in tasks.items() for _ in task]
-        progress = Progress(f"Reading data.{self._split}", workers.size, shown=workers.leads)
+        progress = ProgressLog(f"Reading data.{self._split}", workers.size, shown=workers.leads)
         chunks = read(files, columns_of(self._schema, labelled=True), self._schema.source, progress=progress)
         unfinished = list(reversed(tasks))
         for file, fields in prefetched(self._parse, in_background(chunks)):

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from dinrec.inputs.samples import Array, Samples, ranges
-from dinrec.inputs.sources.rows.encoding import STARTS, Encoded
+from dinrec.inputs.sources.rows.encoding import STARTS, EncodedSplit
 from dinrec.inputs.sources.rows.pieces import read_piece
 from dinrec.inputs.storage.arrays import Name, array_file, write_manifest
 from dinrec.inputs.storage.checksums import seal
@@ -21,7 +21,7 @@ from dinrec.inputs.storage.shared import SharedWriter, Written
 from dinrec.inputs.storage.sharing import MAX_CANDIDATES
 from dinrec.inputs.storage.shuffle import Blocks
 from dinrec.inputs.system.compiled import take_lists
-from dinrec.inputs.system.progress import Progress
+from dinrec.inputs.system.progress import ProgressLog
 
 
 class _Stored(BaseModel):
@@ -43,7 +43,7 @@ class _Block(NamedTuple):
     sizes: Array
 
 
-def store_split(split: str, encoded: Encoded, draft: Draft) -> None:
+def store_split(split: str, encoded: EncodedSplit, draft: Draft) -> None:
     workers, folder, shuffled = draft.workers, draft.folder / split, split == "train"
     folder.mkdir(exist_ok=True)
     record = draft.record(f"{split}.stored", _Stored)
@@ -52,7 +52,7 @@ def store_split(split: str, encoded: Encoded, draft: Draft) -> None:
     if stored.random:
         blocks.random.bit_generator.state = stored.random
     writer, freed_by = SharedWriter(folder, workers, stored.written), _pieces_by_last_block(encoded, blocks)
-    progress = Progress(f"{'Shuffling' if shuffled else 'Storing'} data.{split}", workers.size, shown=workers.leads)
+    progress = ProgressLog(f"{'Shuffling' if shuffled else 'Storing'} data.{split}", workers.size, shown=workers.leads)
     first_block = stored.blocks
     for first in range(first_block, blocks.count, workers.size):
         number, end = first + workers.rank, min(first + workers.size, blocks.count)
@@ -69,14 +69,14 @@ def store_split(split: str, encoded: Encoded, draft: Draft) -> None:
     _finish(folder, stored, encoded.offsets[-1], draft)
 
 
-def _pieces_by_last_block(encoded: Encoded, blocks: Blocks) -> dict[int, list[str]]:
+def _pieces_by_last_block(encoded: EncodedSplit, blocks: Blocks) -> dict[int, list[str]]:
     pieces = defaultdict(list)
     for file, start, stop in zip(encoded.files, encoded.offsets, encoded.offsets[1:], strict=False):
         pieces[blocks.last_to_read(start - MAX_CANDIDATES, stop)].append(file)
     return pieces
 
 
-def _read_block(encoded: Encoded, starts: Array, ends: Array, scratch: Path) -> _Block:
+def _read_block(encoded: EncodedSplit, starts: Array, ends: Array, scratch: Path) -> _Block:
     """A request belongs to the slice that it starts in."""
     extended_ends = np.minimum(ends + MAX_CANDIDATES - 1, encoded.offsets[-1])
     spans = zip(starts.tolist(), extended_ends.tolist(), strict=True)
@@ -90,7 +90,7 @@ def _read_block(encoded: Encoded, starts: Array, ends: Array, scratch: Path) -> 
     return _Block(samples, edges[own], sizes[own])
 
 
-def _rows(encoded: Encoded, start: int, stop: int, scratch: Path) -> Iterator[Samples]:
+def _rows(encoded: EncodedSplit, start: int, stop: int, scratch: Path) -> Iterator[Samples]:
     """From each piece that has some."""
     for number in range(bisect_right(encoded.offsets, start) - 1, bisect_left(encoded.offsets, stop)):
         first = encoded.offsets[number]
