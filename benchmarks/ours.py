@@ -8,7 +8,7 @@ from dinrec.inputs.prepare import prepare
 from dinrec.trainer import load_job
 from dinrec.trainer.distributed.ranks import Ranks
 from dinrec.trainer.evaluation.evaluator import Evaluator
-from dinrec.trainer.model.sharded import Model
+from dinrec.trainer.model.sharded import ShardedModel
 from dinrec.trainer.training.stages import stages_of
 from dinrec.trainer.training.step import Stepper
 
@@ -37,10 +37,10 @@ def evaluation(job_file: Path, ranks: Ranks) -> Iterator[object]:
         yield from range(loader.steps_per_epoch)
 
 
-def _model(job_file: Path, ranks: Ranks, settings: Mapping[str, object]) -> tuple[Model, Loader]:
+def _model(job_file: Path, ranks: Ranks, settings: Mapping[str, object]) -> tuple[ShardedModel, Loader]:
     job = load_job(job_file, {**_SETTINGS, **settings})
     data = prepare(job)
-    model = Model(job, data.encoding, ranks.device)
+    model = ShardedModel(job, data.encoding, ranks.device)
     model.initialise_tables()
     model.start_at_odds(data.splits["train"])
     return model, Loader(data, job.train.batch_size, job.train.seed, ranks.share)

@@ -10,23 +10,11 @@ from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 
 from dinrec.embeddings.kernels import keys_of, local_kernels, pool_single_ids
+from dinrec.embeddings.lookup import ArrayOrTensor, Fields, Vectors
 from dinrec.embeddings.plan import Plan
 from dinrec.inputs.samples import Array, Lists, offsets_of
 
 _GPU_LISTS = 4096
-
-Fields = dict[str, Array]
-"""Equally many ids of several features, whose vectors are wanted side by side."""
-
-ArrayOrTensor = Any
-"""An array as the loader packed it, or the tensor that it became on the device."""
-
-
-class Vectors(NamedTuple):
-    groups: list[Tensor]
-    """[n, features * dim] for each `Fields` of n ids."""
-    bags: dict[str, Tensor]
-    """[stride, dim] sums, for each bag feature."""
 
 
 class Keyed(NamedTuple):
@@ -49,9 +37,7 @@ class Keyed(NamedTuple):
         return KeyedJaggedTensor(self.keys, ids, lengths=lengths, offsets=offsets, length_per_key=self.counts)
 
 
-class Query(NamedTuple):
-    """The ids that one rank wants of a set of tables."""
-
+class ShardedQuery(NamedTuple):
     sequences: Keyed
     """One key per table, with all the ids that it is asked for."""
     groups: list[tuple[list[str], int]]
@@ -79,7 +65,7 @@ class Exchange:
             feature_of = {key: feature for feature, key in plan.keys.items()}
             self._features = [feature_of[key] for kernel in self._sequence_kernels for key in keys_of(kernel)]
 
-    def query(self, groups: list[Fields], bags: dict[str, Lists], stride: int) -> Query:
+    def query(self, groups: list[Fields], bags: dict[str, Lists], stride: int) -> ShardedQuery:
         """Pack rows of every table, with NumPy alone. `stride` is the largest number of samples on any rank."""
         keys = self._plan.keys
         asked = {
@@ -101,14 +87,14 @@ class Exchange:
         lists = 1 if self.deduplicates else _GPU_LISTS
         lengths = {key: np.diff(np.arange(lists + 1) * len(ids) // lists) for key, ids in values.items()}
         bag_lengths = {keys[name]: np.pad(bag.lengths, (0, stride - len(bag.lengths))) for name, bag in bags.items()}
-        return Query(
+        return ShardedQuery(
             Keyed.of(lengths, list(values.values())),
             [([keys[feature] for feature in group], len(next(iter(group.values())))) for group in groups],
             places,
             Keyed.of(bag_lengths, [bag.values[name] for name, bag in bags.items()]) if bags else None,
         )
 
-    def send(self, query: Query) -> "Lookup":
+    def send(self, query: ShardedQuery) -> "ShardedLookup":
         """Start sending an uploaded query's ids."""
         sequences: _Local | _Remote
         if self._alone:  # One rank has nothing to exchange, so it skips TorchRec's per-step Python.
@@ -116,7 +102,7 @@ class Exchange:
         else:
             sequences = _Remote(self._sharded.module["sequence"], query.sequences.jagged())
         bags = _Remote(self._sharded.module["pooled"], query.bags.jagged()) if query.bags else None
-        return Lookup(query, sequences, bags, self._plan)
+        return ShardedLookup(query, sequences, bags, self._plan)
 
 
 class _Local(NamedTuple):
@@ -141,14 +127,11 @@ class _Remote:
         return self._collection.compute_and_output_dist(self._context, self._arriving.wait()).wait()
 
 
-class Lookup:
-    """A query that was sent."""
-
-    def __init__(self, query: Query, sequences: _Local | _Remote, bags: _Remote | None, plan: Plan) -> None:
+class ShardedLookup:
+    def __init__(self, query: ShardedQuery, sequences: _Local | _Remote, bags: _Remote | None, plan: Plan) -> None:
         self._query, self._sequences, self._bags, self._plan = query, sequences, bags, plan
 
     def vectors(self) -> Vectors:
-        """Look the ids up, with the weights as they are now. Call it once."""
         if isinstance(self._sequences, _Local):
             vectors = self._sequences.look_up()
         else:
@@ -159,7 +142,7 @@ class Lookup:
         return Vectors(_arranged(vectors, self._query), bags)
 
 
-def _arranged(vectors: Tensor, query: Query) -> list[Tensor]:
+def _arranged(vectors: Tensor, query: ShardedQuery) -> list[Tensor]:
     """The vectors of `query.sequences`, laid out as its groups."""
     if query.places is not None:
         return [

@@ -51,6 +51,7 @@ class Tables:
             init_data_parallel=False,
         )
         self.exchange = Exchange(self._sharded, plan, device)
+        self.query, self.send = self.exchange.query, self.exchange.send
         if mba:
             attach_mba(self._sharded, {key: table.counts for key, table in plan.tables.items()}, mba)
 

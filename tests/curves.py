@@ -8,7 +8,7 @@ import torch
 from dinrec.inputs.loader import Loader
 from dinrec.inputs.prepare import prepare
 from dinrec.trainer.distributed.ranks import joined
-from dinrec.trainer.model.sharded import Model
+from dinrec.trainer.model.sharded import ShardedModel
 from dinrec.trainer.training import capture
 from dinrec.trainer.training.stages import stages_of
 from dinrec.trainer.training.step import Stepper
@@ -33,7 +33,7 @@ def loss_curves(job, way, steps):
     job = job.model_copy(update={"train": job.train.model_copy(update=settings)})
     with joined() as ranks:
         data = prepare(job)
-        model = Model(job, data.encoding, ranks.device)
+        model = ShardedModel(job, data.encoding, ranks.device)
         model.initialise_tables()
         for tables in model.tables.values() if way != "eager" else []:
             tables.exchange.deduplicates = False

@@ -17,6 +17,7 @@ from dinrec.launch.local import spawn  # noqa: F401
 from dinrec.trainer import load_job, train
 from dinrec.trainer.job.loading import parse_overrides
 from jobs import changed, command, contents, free_port, rows, write_job
+from ranks import GPU
 
 WITHOUT_TORCH = """
 import sys, dinrec.launch.cli, dinrec.trainer.run.folder
@@ -184,6 +185,12 @@ def test_an_error_on_one_rank_ends_all_and_is_shown_once():
 
 def test_reading_a_job_needs_no_torch(job_file):
     succeed(sys.executable, "-c", WITHOUT_TORCH, job_file)
+
+
+def test_scoring_on_one_cpu_needs_no_torchrec(begun):
+    program = "import sys, dinrec.launch.report.page, dinrec.trainer as t; t.export; t.explain('run', 'test.parquet')"
+    done = succeed(sys.executable, "-c", f"{program}; print('torchrec' in sys.modules)", cwd=begun)
+    assert done.strip() == str(GPU)
 
 
 def test_doctor():

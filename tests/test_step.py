@@ -12,7 +12,7 @@ from dinrec.inputs.loader import Loader, Share
 from dinrec.inputs.prepare import prepare
 from dinrec.trainer import load_job
 from dinrec.trainer.distributed.ranks import joined
-from dinrec.trainer.model.sharded import Model
+from dinrec.trainer.model.sharded import ShardedModel
 from dinrec.trainer.training.stages import ClickStage
 from dinrec.trainer.training.step import Stepper
 from jobs import rows, write_job
@@ -46,7 +46,7 @@ def take_steps(job):
 
     with joined() as ranks:
         data = prepare(job)
-        model = Model(job, data.encoding, ranks.device)
+        model = ShardedModel(job, data.encoding, ranks.device)
         model.initialise_tables()
         model.start_at_odds(data.splits["train"])
         stepper = Stepper(ClickStage(model, Loader(data, job.train.batch_size, 0, ranks.share)))

@@ -13,7 +13,7 @@ from dinrec.inputs.loader import Loader
 from dinrec.launch.plan import show_plan
 from dinrec.trainer import evaluate, load_job, train
 from dinrec.trainer.distributed.ranks import joined
-from dinrec.trainer.model.sharded import Model
+from dinrec.trainer.model.sharded import ShardedModel
 from dinrec.trainer.model.traffic import traffic
 from dinrec.trainer.run.folder import Run, prepare_job
 from dinrec.trainer.training.stages import ClickStage
@@ -108,16 +108,16 @@ def test_tables_that_cant_fit_are_refused_before_training(job_file, tmp_path, mo
 def test_dpns_two_sets_of_tables_must_fit_together(job_file, alone, monkeypatch):
     job = load_job(job_file, {"model.name": "dpn"})
     encoding = prepare_job(job).encoding
-    larger = Model(job, encoding, alone.device).main_tables.plan.needs()[0].device
+    larger = ShardedModel(job, encoding, alone.device).main_tables.plan.needs()[0].device
     monkeypatch.setattr(Cluster, "current", lambda device: Cluster(1, 1, device.type, 1.01 * larger / USABLE, 10**9))
     with pytest.raises(UserError, match="To make them fit"):
-        Model(job, encoding, alone.device)
+        ShardedModel(job, encoding, alone.device)
 
 
 def collectives_in_a_step(job):
     with joined() as ranks:
         data = prepare_job(job)
-        model = Model(job, data.encoding, ranks.device)
+        model = ShardedModel(job, data.encoding, ranks.device)
         steps, begun = Stepper(ClickStage(model, Loader(data, 50, 0, ranks.share))).run(0, 5), []
         for _ in range(3):
             next(steps)

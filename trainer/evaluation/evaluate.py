@@ -7,17 +7,22 @@ from pathlib import Path
 
 import numpy as np
 
+from dinrec.embeddings.capacity import Cluster, footprint, require_room
+from dinrec.embeddings.plain import PlainTables
 from dinrec.inputs.errors import UserError
+from dinrec.inputs.fields.encoding import Encoding
 from dinrec.inputs.loader import held_out
 from dinrec.inputs.reading.files import Data, files_of
 from dinrec.inputs.samples import Array, Samples
 from dinrec.inputs.scores import probability, write_scores
 from dinrec.inputs.sources.choice import source_of
 from dinrec.inputs.system.memory import reuse_freed_memory
-from dinrec.trainer.distributed.ranks import joined
+from dinrec.trainer.distributed.ranks import Ranks, joined
 from dinrec.trainer.evaluation.evaluator import Evaluator
 from dinrec.trainer.evaluation.metrics import Metrics
-from dinrec.trainer.model.sharded import Model
+from dinrec.trainer.job.config import Job
+from dinrec.trainer.model.model import Model
+from dinrec.trainer.model.tower import new_tower
 from dinrec.trainer.run.checkpoint.series import Checkpoints
 from dinrec.trainer.run.folder import Run, prepare_job
 
@@ -75,8 +80,21 @@ def opened(run: Run) -> Iterator[Evaluator]:
     with joined() as ranks:
         checkpoints, encoding = Checkpoints(run.checkpoints, ranks), run.encoding()
         best, _ = checkpoints.best()
-        model = Model(job, encoding, ranks.device)
+        model = _empty_model(job, encoding, ranks)
         best.load(model.state())
         reuse_freed_memory()
         ranks.barrier()  # unequal shards load minutes apart, and NCCL would not wait that long
         yield Evaluator(model, encoding, ranks)
+
+
+def _empty_model(job: Job, encoding: Encoding, ranks: Ranks) -> Model:
+    if ranks.size > 1 or ranks.device.type != "cpu":
+        from dinrec.trainer.model.sharded import ShardedModel  # only this needs TorchRec
+
+        return ShardedModel(job, encoding, ranks.device)
+    tower, config = new_tower(job), job.embeddings
+    rows = {each.key: {n: len(encoding.vocabularies[n]) for n in each.features} for each in tower.spec.table_sets}
+    floats = sum(each.dim * sum(rows[each.key].values()) for each in tower.spec.table_sets)
+    require_room({0: footprint(floats, 1, config, "cpu")}, Cluster.current(ranks.device), config)
+    tables = {each.key: PlainTables(rows[each.key], each.dim, config.precision) for each in tower.spec.table_sets}
+    return Model(job, tower, tables, ranks.device)

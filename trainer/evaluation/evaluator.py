@@ -16,7 +16,7 @@ from dinrec.inputs.system.prefetch import prefetched
 from dinrec.models.ops.dispatch import REFERENCE
 from dinrec.trainer.distributed.ranks import Ranks
 from dinrec.trainer.evaluation.metrics import Metrics, measure
-from dinrec.trainer.model.sharded import Batch, Model
+from dinrec.trainer.model.model import Batch, Model
 from dinrec.trainer.model.upload import upload
 from dinrec.trainer.training.shortcuts import Kernels
 from dinrec.trainer.training.speed import kernel_mode

@@ -13,7 +13,7 @@ from dinrec.inputs.scores import probability
 from dinrec.inputs.sources.source import RawIds
 from dinrec.models.ops.dispatch import REFERENCE
 from dinrec.trainer.evaluation.evaluate import opened
-from dinrec.trainer.model.sharded import Model
+from dinrec.trainer.model.model import Model
 from dinrec.trainer.model.upload import upload
 from dinrec.trainer.run.folder import Run
 

@@ -25,7 +25,7 @@ from dinrec.trainer.distributed.workers import RankWorkers
 from dinrec.trainer.evaluation.evaluator import Evaluator
 from dinrec.trainer.evaluation.metrics import Metrics
 from dinrec.trainer.job.config import Job
-from dinrec.trainer.model.sharded import Model
+from dinrec.trainer.model.sharded import ShardedModel
 from dinrec.trainer.run.checkpoint.series import Checkpoints
 from dinrec.trainer.run.checkpoint.warm_start import warm_start
 from dinrec.trainer.run.checkpoint.writing import Snapshot
@@ -75,7 +75,7 @@ class Training:
         self.config, self.data, self.ranks, self.watchdog = job.train, data, ranks, watchdog
         self.signals: list[int] = []
         self.loader = Loader(data, job.train.batch_size, job.train.seed, ranks.share)
-        self.model = Model(job, data.encoding, ranks.device)
+        self.model = ShardedModel(job, data.encoding, ranks.device)
         self.model.start_at_odds(data.splits["train"])
         self.steppers = [Stepper(stage) for stage in stages_of(self.model, self.loader)]
         self.evaluator = Evaluator(self.model, data.encoding, ranks)

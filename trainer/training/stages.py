@@ -10,12 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dinrec.embeddings.exchange import ArrayOrTensor, Lookup, Query
+from dinrec.embeddings.lookup import ArrayOrTensor, Lookup, Query
 from dinrec.embeddings.tables import Tables
 from dinrec.inputs.loader import Loader
 from dinrec.models.inputs import Inputs
 from dinrec.models.ops.segments import Packed
-from dinrec.trainer.model.sharded import Batch, Model, padded, with_filler
+from dinrec.trainer.model.model import Batch, padded, with_filler
+from dinrec.trainer.model.sharded import ShardedModel
 
 
 class Loaded(NamedTuple):
@@ -38,7 +39,7 @@ class Stage(ABC):
     events_per_sample: float
     decays = True
 
-    def __init__(self, model: Model, loader: Loader) -> None:
+    def __init__(self, model: ShardedModel, loader: Loader) -> None:
         self.model, self.loader, self.split = model, loader, loader.data.splits["train"]
         self.stride = loader.share.largest(min(loader.batch_size, len(self.split)))
         """The samples in every step on every rank, filler included."""
@@ -63,7 +64,7 @@ class Stage(ABC):
 class ClickStage(Stage):
     name = "train"
 
-    def __init__(self, model: Model, loader: Loader) -> None:
+    def __init__(self, model: ShardedModel, loader: Loader) -> None:
         super().__init__(model, loader)
         self.tables = {key: tables for key, tables in model.tables.items() if key not in model.pretrained}
         self.parameters = model.tower.click_parameters()
@@ -108,7 +109,7 @@ class PretrainingStage(Stage):
     name = "pretrain"
     decays = False  # it is short, and far from converged when it ends
 
-    def __init__(self, model: Model, loader: Loader) -> None:
+    def __init__(self, model: ShardedModel, loader: Loader) -> None:
         super().__init__(model, loader)
         self._tasks = model.tower.pretrainings()
         self.tables = {key: tables for key, tables in model.tables.items() if key in model.pretrained}
@@ -147,6 +148,6 @@ class PretrainingStage(Stage):
         return []
 
 
-def stages_of(model: Model, loader: Loader) -> list[Stage]:
+def stages_of(model: ShardedModel, loader: Loader) -> list[Stage]:
     kinds = (PretrainingStage, ClickStage) if model.pretrained else (ClickStage,)
     return [kind(model, loader) for kind in kinds]

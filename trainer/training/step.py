@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dinrec.embeddings.exchange import Lookup
+from dinrec.embeddings.lookup import Lookup
 from dinrec.inputs.system.prefetch import prefetched
 from dinrec.trainer.job.config import TrainConfig
 from dinrec.trainer.model.upload import upload

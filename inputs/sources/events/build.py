@@ -5,7 +5,6 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,19 +17,18 @@ from dinrec.inputs.fields.encoding import Encoding
 from dinrec.inputs.fields.fitting import Fitting, unseen_holders
 from dinrec.inputs.fields.keys import NULL_KEY, locate
 from dinrec.inputs.fields.parsing import Parsed
-from dinrec.inputs.reading import columns
-from dinrec.inputs.reading.chunk import Chunk
 from dinrec.inputs.reading.files import File
-from dinrec.inputs.samples import Array, Lists, Samples
+from dinrec.inputs.samples import Array, Samples
+from dinrec.inputs.sources.events.blocks import Block, BlockMaker
 from dinrec.inputs.sources.events.carrying import Carrier, Moved
-from dinrec.inputs.sources.events.columns import column_of, context_features, item_features, keyed_samples, parse_keyed
+from dinrec.inputs.sources.events.columns import item_features, keyed_samples, parse_keyed
 from dinrec.inputs.sources.events.counts import BlockCounter, FieldCounts
 from dinrec.inputs.sources.events.histories import Histories, HistoriesWriter, LogFacts
 from dinrec.inputs.sources.events.log import EventLog
-from dinrec.inputs.sources.events.negatives import negatives_folder, touched_items, write_negatives
+from dinrec.inputs.sources.events.negatives import negatives_folder, write_negatives
 from dinrec.inputs.sources.events.sorting import BLOCK_EVENTS, SortedLog
 from dinrec.inputs.sources.events.split import open_splits
-from dinrec.inputs.sources.events.timeline import SPLITS, Timeline, cut_times, cuts_by_share, lay_out
+from dinrec.inputs.sources.events.timeline import SPLITS, Timeline, cut_times, cuts_by_share
 from dinrec.inputs.sources.events.times import UNITS, Times, TimeScale, units_of
 from dinrec.inputs.storage.arrays import Arrays, ArraysWriter
 from dinrec.inputs.storage.drafts import Draft
@@ -66,18 +64,6 @@ def _estimate_unseen(train: Split, encoding: Encoding) -> dict[str, float]:
     return {name: count * (len(train) / rows) for name, count in holders.items()}
 
 
-class _LaidOut(NamedTuple):
-    block: pa.RecordBatch
-    item: Array
-    """Each event's place in the catalogue."""
-    timeline: Timeline
-    wanted: int
-    targets: list[Samples]
-    """Of each split. They count users and events from the block's first."""
-    counter: BlockCounter
-    touched: Lists | None
-
-
 class _Builder:
     def __init__(
         self, schema: Schema, source: SortedLog, fitting: Fitting, earlier: EventLog | None, folder: Path
@@ -96,9 +82,7 @@ class _Builder:
             self.item_keys = np.union1d(self.item_keys, earlier.catalogue.group)
             index, self.present = locate(table[0].to_numpy(), self.item_keys)
             table = table.take(index)
-        order = np.argsort(source.item_keys)
-        self.item_of_code = np.empty(len(order), np.int32)
-        self.item_of_code[order] = np.searchsorted(self.item_keys, source.item_keys[order])
+        self.blocks = BlockMaker(schema, source, self.item_keys, self.cuts)
         self.listed = table["listed"].to_numpy(zero_copy_only=False) & self.present
         self.catalogue = parse_keyed(keyed_samples(table, item_features(schema), schema), schema)
         self.fitting = fitting
@@ -109,65 +93,43 @@ class _Builder:
         self.trained_on, self.popularity, self.positives = self.listed.copy(), *np.zeros((2, len(table)))
         self.field_counts = {name: FieldCounts(len(self.catalogue.keys[name])) for name in self.catalogue.samples.ids}
         self.ages = np.zeros(AGE_ROWS)
-        self.behaviours_found = np.zeros(len(self.config.targets or []), bool)
 
     def run(self) -> Encoding:
-        for laid_out in prefetched(self._lay_out, in_background(self.source.blocks())):
-            self._add(laid_out)
+        for block in prefetched(self.blocks.make, in_background(self.source.blocks())):
+            self._add(block)
         log.info("Encoding the events")
         pa.default_memory_pool().release_unused()
         return self._finish()
 
-    def _lay_out(self, block: pa.RecordBatch) -> _LaidOut:
-        """What doesn't depend on the earlier blocks, and so can be done in any thread."""
-        config, time = self.config, block["time"].to_numpy()
-        item = take(self.item_of_code, block["item"].to_numpy())
-        label = block["label"].to_numpy() if config.label else None
-        rest = block["rest"].to_numpy() if self.source.has_rests else None
-        wanted = self._wanted(block)
-        timeline = lay_out(block["who"].to_numpy(), time, rest, wanted, label, self.cuts, config)
-        pointers = {"item": item, "end": timeline.end, "length": timeline.length.astype(np.int32)}
-        context = keyed_samples(block, context_features(self.schema), self.schema)
-        context = replace(
-            context,
-            label=context.label if label is None else label,
-            group=timeline.user.astype(np.uint64),
-            pointers=pointers | ({"time": time} if config.ages else {}),
-        )
-        targets = [context.take(np.flatnonzero(timeline.target & (timeline.period == p))) for p in range(len(SPLITS))]
-        touched = None if config.label else touched_items(timeline, item, config.splits_by_time)
-        return _LaidOut(
-            block, item, timeline, int(wanted.sum()), targets, BlockCounter(timeline, config.max_length), touched
-        )
-
-    def _add(self, laid_out: _LaidOut) -> None:
-        block, item, timeline = laid_out.block, laid_out.item, laid_out.timeline
-        config, users, time = self.config, block["who"].to_numpy(), block["time"].to_numpy()
-        rest = block["rest"].to_numpy() if self.source.has_rests else None
-        self.wanted_events += laid_out.wanted
-        self.events.append(("users",), users[timeline.firsts])
-        self.events.append_offsets(("offsets",), timeline.offsets)
-        self.events.append(("time",), time[timeline.remembered])
-        self.events.append(("item",), item[timeline.remembered])
-        if rest is not None:
-            self.events.append(("rest",), rest[timeline.remembered])
-        if self.earlier:
-            self.events.append(("began", "time"), time[timeline.firsts])
-            self.events.append(
-                ("began", "rest"), (np.zeros(len(time), np.int16) if rest is None else rest)[timeline.firsts]
-            )
-        for name, targets in zip(SPLITS, laid_out.targets, strict=True):
+    def _add(self, block: Block) -> None:
+        timeline = block.timeline
+        self.wanted_events += block.wanted
+        self._append_events(block)
+        for name, targets in zip(SPLITS, block.targets, strict=True):
             pointers = targets.pointers | {"end": targets.pointers["end"] + self.remembered}
             targets = replace(targets, group=targets.group + np.uint64(self.users), pointers=pointers)
             self.targets[name].append(targets)
             if name == "train":
                 self._fit_context(parse_keyed(targets, self.schema))
-        self._count(block, timeline, item, laid_out.counter)
-        if touched := laid_out.touched:
+        self._count(block.events, timeline, block.item, block.counter)
+        if touched := block.touched:
             self.touched.append_offsets(("offsets",), touched.offsets)
             for name, values in touched.values.items():
                 self.touched.append((name,), values)
         self.users, self.remembered = self.users + len(timeline.firsts), self.remembered + int(timeline.offsets[-1])
+
+    def _append_events(self, block: Block) -> None:
+        timeline, time = block.timeline, block.events["time"].to_numpy()
+        rest = block.events["rest"].to_numpy() if self.source.has_rests else np.zeros(len(time), np.int16)
+        self.events.append(("users",), block.events["who"].to_numpy()[timeline.firsts])
+        self.events.append_offsets(("offsets",), timeline.offsets)
+        self.events.append(("time",), time[timeline.remembered])
+        self.events.append(("item",), block.item[timeline.remembered])
+        if self.source.has_rests:
+            self.events.append(("rest",), rest[timeline.remembered])
+        if self.earlier:
+            self.events.append(("began", "time"), time[timeline.firsts])
+            self.events.append(("began", "rest"), rest[timeline.firsts])
 
     def _fit_context(self, targets: Parsed) -> None:
         """A target's negatives have its context too."""
@@ -176,8 +138,8 @@ class _Builder:
 
     def _finish(self) -> Encoding:
         config, stores = self.config, {name: writer.finish() for name, writer in self.targets.items()}
-        if not self.behaviours_found.all():
-            absent = (config.targets or [])[self.behaviours_found.argmin()]
+        if not self.blocks.behaviours_found.all():
+            absent = (config.targets or [])[self.blocks.behaviours_found.argmin()]
             raise UserError(f"events.targets: no event has {absent!r} in the column {config.behaviour!r}")
         if not len(stores["train"]):
             raise UserError(
@@ -204,18 +166,6 @@ class _Builder:
                     chunks = (moved.repoint(chunk, self.config.max_length) for chunk in chunks)
                 encoded = (encoding.encode(parse_keyed(keyed, self.schema)) for keyed in in_background(chunks))
                 write_store(in_background(encoded), self.folder / name)
-
-    def _target_keys(self) -> Array:
-        targets = pa.record_batch({"targets": list(map(str, self.config.targets or []))})
-        return columns.ids(Chunk(targets, "events", self.config), "targets").each()
-
-    def _wanted(self, block: pa.RecordBatch) -> Array:
-        if not (self.config.behaviour and self.config.targets):
-            return np.ones(len(block), bool)
-        behaviours = block[column_of(self.config.behaviour, self.schema)].to_numpy()
-        matches = behaviours == self._target_keys()[:, None]
-        self.behaviours_found[matches.any(1)] = True
-        return matches.any(0)
 
     def _count(self, block: pa.RecordBatch, timeline: Timeline, item: Array, counter: BlockCounter) -> None:
         config = self.config
