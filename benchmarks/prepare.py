@@ -26,6 +26,7 @@ from benchmarks.data import write_log
 from benchmarks.shapes import SHAPES, write_job
 from dinrec.inputs.loader import Loader, Share
 from dinrec.inputs.prepare import prepare
+from dinrec.inputs.system.memory import reuse_freed_memory
 from dinrec.trainer import load_job
 
 ADS = SHAPES["ads"]
@@ -160,6 +161,7 @@ def files(bench: Bench) -> None:
 
 
 def loader(bench: Bench) -> None:
+    reuse_freed_memory()  # as training does
     batches, count = Loader(prepare(load_job(bench.job)), ADS.batch_size, 0, Share()), 0
     began = time.process_time()
     for step in range(batches.steps_per_epoch):

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import xxhash
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dinrec.inputs.config import Schema, SourceConfig
@@ -22,6 +22,7 @@ from dinrec.inputs.prepare import keep_table
 from dinrec.inputs.reading import columns
 from dinrec.inputs.reading.chunk import Chunk
 from dinrec.inputs.reading.files import files_of
+from dinrec.inputs.reading.integer_lists import integer_lists
 from dinrec.inputs.sources.choice import source_of
 from dinrec.inputs.sources.rows.parsing import parse_files, parse_rows
 
@@ -323,3 +324,24 @@ def test_reading_format_1_gives_the_keys_that_its_vocabularies_hold():
     assert columns.ids(chunk_of(decimals, reading_format=1), "c").each().tolist() == [key("7.00")]
     assert lists_in(["{3,7}", "None"], reading_format=1) == [[key("{3"), key("7}")], [key("None")]]
     assert lists_in(WEIGHTED[:1], reading_format=1) == [[key("t1:0.9"), key("t2:0.25")]]
+
+
+NEARLY_INTEGERS = st.lists(st.sampled_from([*"0127 ,,^^|;[]-.", "", "12", ", ", "9" * 18]), max_size=7).map("".join)
+INTEGER_LISTS = st.lists(st.lists(st.integers(0, 10**18 - 1).map(str), max_size=4), min_size=1, max_size=4)
+
+
+@settings(max_examples=300)
+@given(
+    INTEGER_LISTS,
+    st.sampled_from(["^", "|", ";", ",", ", ", " ", "\x02"]),
+    st.sampled_from(["{}", "[{}]"]),
+    st.lists(st.none() | NEARLY_INTEGERS, max_size=1),
+    st.sampled_from([None, None, ",", "^", " "]),
+)
+def test_the_quick_way_to_integer_lists_gives_up_or_agrees(lists, mark, form, odd_cells, separator):
+    cells = pa.array(["cut off", *(form.format(mark.join(ids)) for ids in lists), *odd_cells])[1:]
+    quick = integer_lists(cells, separator)
+    assert quick is not None or odd_cells or separator or not any(lists)
+    if quick is not None:
+        expected = lists_in(cells, list_separator=separator)
+        assert [[key(value) for value in ids] for ids in quick.to_pylist()] == expected

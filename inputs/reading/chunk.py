@@ -37,6 +37,8 @@ class Chunk:
     """For a column's text, the decimal mark that rows outside this chunk show, where it needs one."""
     file_number: int = 0
     """Among the files that were asked for."""
+    quick_lists: Callable[[pa.Array, str | None], pa.Array | None] | None = None
+    """A quicker way from text and its separator to lists, which gives None for what it can't read."""
 
     def piece(self, start: int, length: int) -> "Chunk":
         lines = None if self.lines is None else self.lines[start:]

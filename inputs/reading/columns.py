@@ -70,6 +70,8 @@ def split(chunk: Chunk, column: str, feature: str | None = None) -> tuple[pa.Arr
         with placed(chunk, column):
             if chunk.options.reading_format == 1:
                 return format1.split_lists(cells, separator), False
+            if chunk.quick_lists and (found := chunk.quick_lists(cells, separator)) is not None:
+                return found, False
             return lists.split_lists(cells, separator, plain(chunk, feature) if feature else None)
     if not pa.types.is_nested(cells.type) and pc.all(cells.is_null(nan_is_null=True), min_count=0).as_py():
         return pa.nulls(len(cells), pa.list_(pa.int64())), False

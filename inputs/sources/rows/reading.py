@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from uuid import uuid4
 
@@ -15,6 +16,7 @@ from dinrec.inputs.fields.parsing import Numbered, Parsed
 from dinrec.inputs.reading.chunk import Chunk
 from dinrec.inputs.reading.files import File
 from dinrec.inputs.reading.ids import Ids
+from dinrec.inputs.reading.integer_lists import integer_lists
 from dinrec.inputs.reading.stream import read
 from dinrec.inputs.samples import Samples
 from dinrec.inputs.sources.rows.journal import Journal, Read, SavedDictionaries
@@ -96,7 +98,7 @@ class _Reader:
 
     def _parse(self, chunk: Chunk) -> tuple[int, RowFields]:
         """A training row of weight zero must change nothing, not even a count or a statistic."""
-        fields = parse_rows(chunk, self._schema, labelled=True)
+        fields = parse_rows(replace(chunk, quick_lists=integer_lists), self._schema, labelled=True)
         return chunk.file_number, fields if self._encoding else fields.with_weight()
 
     def _number(self, feature: str, columns: Sequence[Ids]) -> Numbered:
