@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
+_IDS_WORTH_A_SLICE = 256
+
 
 def offsets_of(lengths: Array) -> Array:
     """[N] lengths -> [N + 1] offsets."""
@@ -57,8 +59,14 @@ class Lists:
 
     def take(self, index: Array) -> "Lists":
         starts, lengths = self.spans(index)
+        offsets = offsets_of(lengths)
+        runs = np.flatnonzero(run_starts(starts - offsets[:-1]))
+        if 0 < _IDS_WORTH_A_SLICE * len(runs) <= offsets[-1]:  # as in a batch, which is made of runs of rows
+            ends = starts[runs] + np.diff(offsets[runs], append=offsets[-1])
+            slices = list(map(slice, starts[runs].tolist(), ends.tolist()))
+            return Lists(offsets, {name: np.concatenate([ids[s] for s in slices]) for name, ids in self.values.items()})
         positions = ranges(starts, lengths)
-        return Lists(offsets_of(lengths), {name: ids.take(positions) for name, ids in self.values.items()})
+        return Lists(offsets, {name: ids.take(positions) for name, ids in self.values.items()})
 
     def between(self, start: int, stop: int) -> "Lists":
         """Lists `start` to `stop`, with views of their ids."""
